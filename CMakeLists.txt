@@ -1,0 +1,28 @@
+cmake_minimum_required(VERSION 3.25)
+project(Muster VERSION 0.1.0 LANGUAGES C CXX
+        DESCRIPTION "A gRPC-controlled coordinator for distributed training")
+
+set(MUSTER_CUDA AUTO CACHE STRING "The CUDA back end: AUTO, ON, OFF or SIMULATED (tests only)")
+set_property(CACHE MUSTER_CUDA PROPERTY STRINGS AUTO ON OFF SIMULATED)
+option(MUSTER_PROGRAMS "Build musterd, muster-worker and muster, which need gRPC" ON)
+option(MUSTER_TESTS "Build the tests" OFF)
+option(MUSTER_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(MUSTER_WERROR "Treat warnings as errors" OFF)
+
+include(cmake/Compiler.cmake)
+include(cmake/Cuda.cmake)
+
+add_subdirectory(common)
+add_subdirectory(kernels)
+add_subdirectory(worker)
+if(MUSTER_PROGRAMS)
+  add_subdirectory(proto)
+  add_subdirectory(control)
+  add_subdirectory(server)
+  add_subdirectory(worker/agent)
+  add_subdirectory(client)
+endif()
+if(MUSTER_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

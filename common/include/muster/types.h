@@ -1,0 +1,58 @@
+// Element types, devices and streams.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+#define MUSTER_EXPORT [[gnu::visibility("default")]]
+
+namespace muster {
+
+enum class DType : int32_t { kBFloat16, kFloat16, kFloat32, kInt32, kInt64, kBool };
+
+enum class DeviceKind { kCpu, kCuda };
+
+// A cudaStream_t on the GPU, where null is the default stream. The CPU ignores it, and has finished
+// its work when a call returns.
+using Stream = void*;
+
+constexpr bool IsFloat(DType dtype) {
+  return dtype == DType::kBFloat16 || dtype == DType::kFloat16 || dtype == DType::kFloat32;
+}
+
+constexpr size_t SizeOf(DType dtype) {
+  switch (dtype) {
+    case DType::kBFloat16:
+    case DType::kFloat16:
+      return 2;
+    case DType::kFloat32:
+    case DType::kInt32:
+      return 4;
+    case DType::kInt64:
+      return 8;
+    case DType::kBool:
+      break;
+  }
+  return 1;
+}
+
+constexpr std::string_view NameOf(DType dtype) {
+  switch (dtype) {
+    case DType::kBFloat16:
+      return "bf16";
+    case DType::kFloat16:
+      return "fp16";
+    case DType::kFloat32:
+      return "fp32";
+    case DType::kInt32:
+      return "int32";
+    case DType::kInt64:
+      return "int64";
+    case DType::kBool:
+      break;
+  }
+  return "bool";
+}
+
+}  // namespace muster

@@ -1,0 +1,113 @@
+// The page: the memory that a worker shares with its agent. It is all that a training step knows of
+// the control plane, so no step ever waits for it. It outlives its worker, and starts as zeros.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <string_view>
+
+#include "common/lock_free.h"
+
+namespace muster {
+
+// Covers this file and the messages on the agent's socket. Raise it with any change to either.
+inline constexpr int kPageVersion = 1;
+
+inline constexpr size_t kMaxNameBytes = 64;
+inline constexpr size_t kMaxNames = 1024;
+inline constexpr size_t kMaxSelectedOps = 64;
+
+// Text of at most `kSize` bytes. Longer text is cut.
+template <size_t kSize>
+struct FixedText {
+  static FixedText From(std::string_view text) {
+    FixedText fixed{};
+    text.copy(fixed.bytes, kSize);
+    return fixed;
+  }
+  std::string_view view() const {
+    const std::string_view all(bytes, kSize);
+    return all.substr(0, all.find('\0'));
+  }
+
+  char bytes[kSize];
+};
+
+using Name = FixedText<kMaxNameBytes>;
+using FailureText = FixedText<512>;
+
+// An index into Page::names. 0 is the empty name.
+using NameId = uint16_t;
+
+// What this rank should time. The daemon has already applied the rank filter.
+struct Selection {
+  uint64_t revision;
+  int64_t target_step;   // The first step that it governs, or 0 for as soon as possible.
+  int64_t window_steps;  // 0 for no limit.
+  int64_t window_ns;     // 0 for no limit.
+  int64_t every;         // Time one step in this many. 0 is as 1.
+  uint8_t enabled;
+  uint8_t all;
+  uint16_t num_ops;
+  std::array<Name, kMaxSelectedOps> ops;  // Canonical names of ops, or labels.
+};
+
+struct AppliedSelection {
+  uint64_t revision;
+  int64_t step;
+};
+
+// Which op a note or a timing is about.
+struct OpIdentity {
+  NameId op;
+  NameId label;
+  NameId group;
+  int32_t group_size;  // 0 for a region that names no group.
+};
+
+// Left by every op, selected or not, as it begins.
+struct OpNote {
+  OpIdentity identity;
+  int64_t step;
+  uint64_t sequence;  // Counts the ops of the group, from 1. 0 for a region.
+  uint64_t bytes;
+};
+
+struct TimingRecord {
+  OpIdentity identity;
+  int64_t step;
+  uint64_t bytes;
+  uint64_t duration_ns;
+};
+
+struct StepRecord {
+  int64_t step;
+  uint64_t duration_ns;
+  float loss;
+  uint8_t has_loss;
+};
+
+struct Page {
+  // Written by the agent.
+  Mailbox<Selection> selection;
+  Mailbox<FailureText> failure;  // Why the job cannot go on.
+
+  // Written by the worker.
+  alignas(64) std::atomic<uint64_t> heartbeat;  // Rises while libmuster is open. Else 0.
+  alignas(64) std::atomic<int64_t> step;        // Steps that the host has ended.
+  std::atomic<uint64_t> num_selected;           // Each becomes a timing, or is dropped.
+  std::atomic<uint64_t> num_dropped;
+  Mailbox<AppliedSelection> applied;
+
+  std::atomic<uint32_t> num_names;  // Names below this never change.
+  std::array<Name, kMaxNames> names;
+
+  alignas(64) std::atomic<uint64_t> num_notes;
+  std::array<Mailbox<OpNote>, 256> notes;  // A ring: note n is at n % size.
+
+  Queue<TimingRecord, 16384> timings;
+  Queue<StepRecord, 4096> steps;
+};
+
+}  // namespace muster
