@@ -1,0 +1,56 @@
+// Launching kernels, and finding a thread's place in one. Grids are one-dimensional.
+#pragma once
+
+#include <cstdint>
+
+#include <cuda_runtime.h>
+
+#include <muster/types.h>
+
+#include "kernels/cuda/cuda_status.h"
+
+namespace muster::kernels {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
+inline constexpr int kBlockThreads = 128;
+
+__host__ __device__ inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+__device__ inline int64_t ThreadIndex() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+__device__ inline int64_t WarpIndex() { return ThreadIndex() / kWarpSize; }
+__device__ inline int Lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
+// Every lane gets the same bits.
+template <typename T>
+__device__ T WarpSum(T value) {
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+  return value;
+}
+
+template <typename Args>
+Status LaunchBlocks(void (*kernel)(Args), int64_t num_blocks, int block_threads, Stream stream,
+                    const Args& args) {
+  if (num_blocks == 0) return {};  // CUDA refuses an empty grid.
+  if (num_blocks > INT32_MAX) return InvalidArgument("a grid of ", num_blocks, " is too large");
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(static_cast<unsigned>(num_blocks));
+  config.blockDim = dim3(block_threads);
+  config.stream = static_cast<cudaStream_t>(stream);
+  return CudaStatus(cudaLaunchKernelEx(&config, kernel, args), "launch a kernel");
+}
+
+// These round up to whole blocks, so the kernel must check its index.
+template <typename Args>
+Status LaunchThreads(void (*kernel)(Args), int64_t num_threads, Stream stream, const Args& args) {
+  return LaunchBlocks(kernel, CeilDiv(num_threads, kBlockThreads), kBlockThreads, stream, args);
+}
+
+template <typename Args>
+Status LaunchWarps(void (*kernel)(Args), int64_t num_warps, Stream stream, const Args& args) {
+  return LaunchThreads(kernel, num_warps * kWarpSize, stream, args);
+}
+
+}  // namespace muster::kernels

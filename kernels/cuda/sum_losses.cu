@@ -1,0 +1,33 @@
+#include "kernels/cuda/cuda_kernels.h"
+#include "kernels/cuda/launch.cuh"
+
+namespace muster::kernels {
+namespace {
+
+constexpr int kWarps = 16;
+constexpr int kThreads = kWarps * kWarpSize;
+
+__device__ LossSum WarpSumOfLosses(const LossSum& own) {
+  return {WarpSum(own.sum), WarpSum(own.num_tokens)};
+}
+
+// One block does it all: a rank has few enough tokens, and the order of the additions stays fixed.
+__global__ void SumLossesInBlock(SumLossesArgs args) {
+  __shared__ LossSum warp_sums[kWarps];
+  LossSum sum = {0, 0};
+  for (int64_t i = ThreadIndex(); i < args.size; i += kThreads) args.AddTo(sum, i);
+  sum = WarpSumOfLosses(sum);
+  if (Lane() == 0) warp_sums[WarpIndex()] = sum;
+  __syncthreads();
+  if (WarpIndex() != 0) return;
+  sum = WarpSumOfLosses(Lane() < kWarps ? warp_sums[Lane()] : LossSum{0, 0});
+  if (Lane() == 0) *args.out = sum;
+}
+
+}  // namespace
+
+Status CudaKernels::SumLosses(const SumLossesArgs& args, Stream stream) const {
+  return LaunchBlocks(SumLossesInBlock, 1, kThreads, stream, args);
+}
+
+}  // namespace muster::kernels

@@ -1,0 +1,43 @@
+// All the computing that dispatch, combine and loss ask of a device.
+#pragma once
+
+#include <variant>
+
+#include <muster/status.h>
+#include <muster/types.h>
+
+#include "kernels/counts.h"
+#include "kernels/links.h"
+#include "kernels/loss.h"
+#include "kernels/rows.h"
+
+namespace muster::kernels {
+
+// Kernels that are written once for both devices, as a function of one index.
+using IndexKernel =
+    std::variant<TallyExperts, PlaceBins, LinkSlots, OrderLinks, ScatterWeights, GatherWeights,
+                 WeighMeanLoss, TotalLoss, AddMicroBatch, LossGradient>;
+
+// On the GPU a call only queues its work. Arguments are not checked, and a pointer to no elements
+// may be null. The same input always gives the same bits.
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  // Calls `kernel` for each index below `count`, in no particular order.
+  virtual Status ForEach(int64_t count, const IndexKernel& kernel, Stream stream) const = 0;
+
+  virtual size_t CountWorkspaceBytes(const Routes& routes) const = 0;
+  virtual Status CountRoutes(const CountRoutesArgs& args, Stream stream) const = 0;
+
+  virtual Status ExpandRows(const ExpandRowsArgs& args, Stream stream) const = 0;
+  virtual Status ReduceRows(const ReduceRowsArgs& args, Stream stream) const = 0;
+  virtual Status ExpandWeighted(const ExpandWeightedArgs& args, Stream stream) const = 0;
+  virtual Status ZeroRows(const ZeroRowsArgs& args, Stream stream) const = 0;
+
+  virtual Status SumLosses(const SumLossesArgs& args, Stream stream) const = 0;
+};
+
+const Kernels& CpuKernels();
+
+}  // namespace muster::kernels
