@@ -1,0 +1,78 @@
+// The collectives that libmuster uses, on NCCL or on Gloo.
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <muster/group.h>
+
+#include "common/errors.h"
+#include "worker/comm/first_error.h"
+
+namespace muster::internal {
+
+struct Membership {
+  int size() const { return static_cast<int>(ranks.size()); }
+  // Unique to the group, among all that share a store.
+  std::string Key(std::string_view item) const { return StrCat(name, "/", ranks[0], "/", item); }
+
+  std::string name;
+  std::vector<int> ranks;  // In the job.
+  int rank = 0;            // In the group.
+  std::string address;
+  std::chrono::milliseconds timeout{};  // For every wait.
+};
+
+inline Status TimedOut(std::string_view what, std::chrono::milliseconds timeout) {
+  return Error(StatusCode::kDeadlineExceeded, what, " did not finish within ",
+               std::chrono::duration<double>(timeout).count(), " s (MUSTER_OP_TIMEOUT)");
+}
+
+// One message of an exchange. It is never empty, and never for this rank itself.
+struct Transfer {
+  int peer;
+  void* data;
+  size_t bytes;
+};
+
+// On the GPU a collective is queued when it returns, and on the CPU it is finished. One thread at a
+// time issues them. Poll, Abort and error may be called from any thread, at any time.
+class Communicator {
+ public:
+  virtual ~Communicator() = default;
+
+  // Waits for the other members.
+  virtual Status Connect(Store& store) = 0;
+
+  // `out` receives `bytes` from each member, in rank order.
+  virtual Status AllGather(const void* in, void* out, size_t bytes, Stream stream) = 0;
+  virtual Status AllReduce(float* values, size_t count, Stream stream) = 0;
+  // The messages between two ranks match in order.
+  virtual Status Exchange(std::span<const Transfer> sends, std::span<const Transfer> receives,
+                          Stream stream) = 0;
+
+  // Looks for a failure in work that was queued earlier, and aborts if there is one.
+  virtual void Poll() = 0;
+
+  // Ends all work, present and future, with `cause`. Returns the first cause that there was.
+  Status Abort(const Status& cause) {
+    error_.Set(cause);
+    Interrupt();
+    return error();
+  }
+  Status error() const { return error_.Get(); }
+
+ private:
+  // Wakes whatever waits on this communicator, here and on its peers. May be called repeatedly.
+  virtual void Interrupt() = 0;
+
+  FirstError error_;
+};
+
+std::shared_ptr<Communicator> NewGlooCommunicator(const Membership& membership);
+std::shared_ptr<Communicator> NewNcclCommunicator(const Membership& membership);
+
+}  // namespace muster::internal

@@ -1,0 +1,198 @@
+// Gloo's own collectives cannot be interrupted, and a survivor must not sit out a ten-minute
+// timeout. So the collectives here are built on its sends and receives, which can be.
+#include <csignal>
+#include <cstdlib>
+#include <cstring>
+
+#include <gloo/common/error.h>
+#include <gloo/rendezvous/context.h>
+#include <gloo/transport/tcp/device.h>
+#include <gloo/transport/unbound_buffer.h>
+
+#include "worker/comm/communicator.h"
+#include "worker/comm/deadline.h"
+
+namespace muster::internal {
+namespace {
+
+// Gloo's store reports failure by throwing.
+class StoreAdapter final : public gloo::rendezvous::Store {
+ public:
+  StoreAdapter(muster::Store& store, const Membership& membership)
+      : store_(store), membership_(membership) {}
+
+  const Status& error() const { return error_; }
+
+  void set(const std::string& key, const std::vector<char>& data) override {
+    ThrowIfError(store_.Set(membership_.Key(key), {data.begin(), data.end()}));
+  }
+  std::vector<char> get(const std::string& key) override {
+    const Result<std::string> value = store_.Get(membership_.Key(key), membership_.timeout);
+    ThrowIfError(value.status());
+    return {value->begin(), value->end()};
+  }
+  using gloo::rendezvous::Store::wait;
+  void wait(const std::vector<std::string>& /*keys*/) override {}  // get() waits.
+
+ private:
+  void ThrowIfError(const Status& status) {
+    error_ = status;
+    if (!status.ok()) throw gloo::IoException(status.message());
+  }
+
+  muster::Store& store_;
+  const Membership& membership_;
+  Status error_;
+};
+
+// Gloo writes to its sockets without MSG_NOSIGNAL, so a dead peer would kill this process too.
+void IgnoreBrokenPipes() {
+  struct sigaction current = {};
+  if (sigaction(SIGPIPE, nullptr, &current) == 0 && current.sa_handler == SIG_DFL) {
+    std::signal(SIGPIPE, SIG_IGN);
+  }
+}
+
+class GlooCommunicator final : public Communicator {
+ public:
+  explicit GlooCommunicator(Membership membership) : membership_(std::move(membership)) {}
+
+  Status Connect(Store& store) override {
+    IgnoreBrokenPipes();
+    gloo::transport::tcp::attr where;
+    where.hostname = membership_.address;
+    if (const char* interface = std::getenv("GLOO_SOCKET_IFNAME")) where.iface = interface;
+    StoreAdapter adapter(store, membership_);
+    try {
+      auto device = gloo::transport::tcp::CreateDevice(where);
+      auto context = std::make_shared<gloo::rendezvous::Context>(rank(), size());
+      context->setTimeout(membership_.timeout);
+      context->connectFullMesh(adapter, device);
+      const std::lock_guard lock(mutex_);
+      context_ = std::move(context);
+    } catch (const std::exception& failure) {
+      return Abort(adapter.error().ok() ? TransportError(failure) : adapter.error());
+    }
+    return error();
+  }
+
+  Status AllGather(const void* in, void* out, size_t bytes, Stream stream) override {
+    const auto share = [&](int peer) {
+      return Transfer{peer, static_cast<char*>(out) + peer * bytes, bytes};
+    };
+    std::memcpy(share(rank()).data, in, bytes);
+    return ExchangeWithAll([&](int /*peer*/) { return share(rank()); }, share, stream);
+  }
+
+  // Each rank adds up one share, in rank order, and sends it to the rest.
+  Status AllReduce(float* values, size_t count, Stream stream) override {
+    const auto share = [&](int peer) {
+      const size_t begin = count * peer / size();
+      return Transfer{peer, values + begin, (count * (peer + 1) / size() - begin) * sizeof(float)};
+    };
+    const std::span own(static_cast<float*>(share(rank()).data),
+                        share(rank()).bytes / sizeof(float));
+    std::vector<float> terms(own.size() * size());
+    const auto term = [&](int peer) { return terms.data() + peer * own.size(); };
+    MUSTER_RETURN_IF_ERROR(ExchangeWithAll(
+        share, [&](int peer) { return Transfer{peer, term(peer), own.size_bytes()}; }, stream));
+
+    std::ranges::copy(own, term(rank()));
+    std::ranges::fill(own, 0.0F);
+    for (int peer = 0; peer < size(); ++peer) {
+      std::transform(own.begin(), own.end(), term(peer), own.begin(), std::plus());
+    }
+    return ExchangeWithAll([&](int /*peer*/) { return share(rank()); }, share, stream);
+  }
+
+  Status Exchange(std::span<const Transfer> sends, std::span<const Transfer> receives,
+                  Stream /*stream*/) override {
+    Status status;
+    int peer = 0;
+    const Clock::time_point deadline = Clock::now() + membership_.timeout;
+    try {
+      MUSTER_RETURN_IF_ERROR(Post(sends, receives));
+      for (size_t i = 0; i < pending_.size() && status.ok(); ++i) {
+        const bool receiving = i < receives.size();
+        peer = receiving ? receives[i].peer : sends[i - receives.size()].peer;
+        const auto left =
+            std::max(std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()),
+                     std::chrono::milliseconds(1));
+        if (!(receiving ? pending_[i]->waitRecv(left) : pending_[i]->waitSend(left))) {
+          status = error();
+        }
+      }
+    } catch (const std::exception& failure) {
+      status = Abort(Clock::now() < deadline
+                         ? TransportError(failure)
+                         : TimedOut(StrCat("an exchange with rank ", membership_.ranks[peer],
+                                           " in group ", membership_.name),
+                                    membership_.timeout));
+    }
+    const std::lock_guard lock(mutex_);
+    pending_.clear();
+    return status;
+  }
+
+  void Poll() override {}  // No work outlasts its call.
+
+ private:
+  int rank() const { return membership_.rank; }
+  int size() const { return membership_.size(); }
+
+  Status TransportError(const std::exception& failure) const {
+    return Error(StatusCode::kUnavailable, "Gloo failed in group ", membership_.name, ": ",
+                 failure.what());
+  }
+
+  template <typename ToPeer, typename FromPeer>
+  Status ExchangeWithAll(ToPeer to_peer, FromPeer from_peer, Stream stream) {
+    std::vector<Transfer> sends;
+    std::vector<Transfer> receives;
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer == rank()) continue;
+      if (const Transfer out = to_peer(peer); out.bytes > 0) {
+        sends.push_back({peer, out.data, out.bytes});
+      }
+      if (const Transfer in = from_peer(peer); in.bytes > 0) receives.push_back(in);
+    }
+    return Exchange(sends, receives, stream);
+  }
+
+  // Fills pending_ with the receives and then the sends. Gloo matches one slot's messages in order.
+  Status Post(std::span<const Transfer> sends, std::span<const Transfer> receives) {
+    constexpr uint64_t kSlot = 0;
+    const std::lock_guard lock(mutex_);
+    MUSTER_RETURN_IF_ERROR(error());
+    for (const auto& [peer, data, bytes] : receives) {
+      pending_.emplace_back(context_->createUnboundBuffer(data, bytes))->recv(peer, kSlot);
+    }
+    for (const auto& [peer, data, bytes] : sends) {
+      pending_.emplace_back(context_->createUnboundBuffer(data, bytes))->send(peer, kSlot);
+    }
+    return {};
+  }
+
+  void Interrupt() override {
+    const std::lock_guard lock(mutex_);
+    if (context_ != nullptr) context_->closeConnections();
+    for (const auto& buffer : pending_) {
+      buffer->abortWaitRecv();
+      buffer->abortWaitSend();
+    }
+  }
+
+  const Membership membership_;
+  // Guards changes to these. The issuing thread alone changes them, so it reads without the lock.
+  std::mutex mutex_;
+  std::shared_ptr<gloo::Context> context_;
+  std::vector<std::unique_ptr<gloo::transport::UnboundBuffer>> pending_;
+};
+
+}  // namespace
+
+std::shared_ptr<Communicator> NewGlooCommunicator(const Membership& membership) {
+  return std::make_shared<GlooCommunicator>(membership);
+}
+
+}  // namespace muster::internal

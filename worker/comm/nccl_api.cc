@@ -1,0 +1,32 @@
+#include "worker/comm/nccl_api.h"
+
+#include <dlfcn.h>
+
+#include "common/errors.h"
+
+namespace muster::internal {
+namespace {
+
+Result<NcclApi> Open() {
+  // The loader matches this name against the libraries already loaded before it searches.
+  void* library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) {
+    return FailedPrecondition("cannot load NCCL; put it on LD_LIBRARY_PATH: ", dlerror());
+  }
+  NcclApi api;
+#define MUSTER_RESOLVE(name)                                              \
+  api.name = reinterpret_cast<decltype(api.name)>(dlsym(library, #name)); \
+  if (api.name == nullptr) return FailedPrecondition("this NCCL is too old to have " #name);
+  MUSTER_NCCL_FUNCTIONS(MUSTER_RESOLVE)
+#undef MUSTER_RESOLVE
+  return api;
+}
+
+}  // namespace
+
+const Result<NcclApi>& NcclApi::Load() {
+  static const Result<NcclApi> kApi = Open();
+  return kApi;
+}
+
+}  // namespace muster::internal

@@ -1,0 +1,35 @@
+// NCCL, loaded at run time so that libmuster also starts where there is none.
+#pragma once
+
+#include <nccl.h>
+
+#include <muster/status.h>
+
+#define MUSTER_NCCL_FUNCTIONS(X) \
+  X(ncclAllGather)               \
+  X(ncclAllReduce)               \
+  X(ncclCommAbort)               \
+  X(ncclCommDestroy)             \
+  X(ncclCommFinalize)            \
+  X(ncclCommGetAsyncError)       \
+  X(ncclCommInitRankConfig)      \
+  X(ncclGetErrorString)          \
+  X(ncclGetLastError)            \
+  X(ncclGetUniqueId)             \
+  X(ncclGroupEnd)                \
+  X(ncclGroupStart)              \
+  X(ncclRecv)                    \
+  X(ncclSend)
+
+namespace muster::internal {
+
+struct NcclApi {
+  // Takes the copy that the process already has, such as PyTorch's, or else the system's.
+  static const Result<NcclApi>& Load();
+
+#define MUSTER_DECLARE(name) decltype(&::name) name = nullptr;  // NOLINT(*-macro-parentheses)
+  MUSTER_NCCL_FUNCTIONS(MUSTER_DECLARE)
+#undef MUSTER_DECLARE
+};
+
+}  // namespace muster::internal

@@ -1,0 +1,67 @@
+#include <chrono>
+#include <cstdlib>
+#include <cstring>
+
+#include "common/errors.h"
+#include "worker/device/device.h"
+
+namespace muster::internal {
+namespace {
+
+class CpuEvent final : public Event {
+ public:
+  explicit CpuEvent(bool timed) : timed_(timed) {}
+
+  Status Record(Stream /*stream*/) override {
+    if (timed_) time_ = std::chrono::steady_clock::now();
+    return {};
+  }
+  Result<bool> IsDone() override { return true; }
+  Result<uint64_t> NanosecondsSince(const Event& start) override {
+    const std::chrono::nanoseconds elapsed = time_ - static_cast<const CpuEvent&>(start).time_;
+    return static_cast<uint64_t>(elapsed.count());
+  }
+
+ private:
+  bool timed_;
+  std::chrono::steady_clock::time_point time_;
+};
+
+class CpuDevice final : public Device {
+ public:
+  DeviceKind kind() const override { return DeviceKind::kCpu; }
+  Status MakeCurrent() override { return {}; }
+  const kernels::Kernels& kernels() const override { return kernels::CpuKernels(); }
+
+  std::shared_ptr<Communicator> NewCommunicator(const Membership& membership) override {
+    return NewGlooCommunicator(membership);
+  }
+  Result<std::unique_ptr<Event>> NewEvent(EventKind kind) override {
+    return std::unique_ptr<Event>(std::make_unique<CpuEvent>(kind == EventKind::kTimed));
+  }
+
+  Result<Buffer> Allocate(size_t bytes, Stream /*stream*/) override {
+    constexpr size_t kCacheLine = 64;
+    void* memory = nullptr;
+    if (posix_memalign(&memory, kCacheLine, bytes) != 0) {
+      return Error(StatusCode::kResourceExhausted, "cannot allocate ", bytes, " bytes");
+    }
+    return Buffer(memory, std::free);
+  }
+  Result<Buffer> AllocatePinned(size_t bytes) override { return Allocate(bytes, nullptr); }
+
+  Status Copy(void* to, const void* from, size_t bytes, Stream /*stream*/) override {
+    if (bytes > 0) std::memcpy(to, from, bytes);
+    return {};
+  }
+  Status Fill(void* to, int byte, size_t bytes, Stream /*stream*/) override {
+    if (bytes > 0) std::memset(to, byte, bytes);
+    return {};
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Device> OpenCpuDevice() { return std::make_unique<CpuDevice>(); }
+
+}  // namespace muster::internal

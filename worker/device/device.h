@@ -1,0 +1,50 @@
+// What libmuster needs of the CPU or of a GPU. Only its implementations know which it is.
+#pragma once
+
+#include <memory>
+
+#include <muster/tensor.h>
+
+#include "kernels/kernels.h"
+#include "worker/comm/communicator.h"
+
+namespace muster::internal {
+
+// A point in a stream's work. Nothing here waits.
+class Event {
+ public:
+  virtual ~Event() = default;
+  virtual Status Record(Stream stream) = 0;
+  virtual Result<bool> IsDone() = 0;
+  // Both events are timed and done.
+  virtual Result<uint64_t> NanosecondsSince(const Event& start) = 0;
+};
+
+class Device : public Allocator {
+ public:
+  enum class EventKind { kMarker, kTimed };
+
+  static Result<std::unique_ptr<Device>> Open(DeviceKind kind, int index);
+
+  virtual DeviceKind kind() const = 0;
+  // Whether work may still be running after the call that issued it has returned.
+  bool is_async() const { return kind() != DeviceKind::kCpu; }
+
+  // A thread calls this before it uses the device.
+  virtual Status MakeCurrent() = 0;
+
+  virtual const kernels::Kernels& kernels() const = 0;
+  virtual std::shared_ptr<Communicator> NewCommunicator(const Membership& membership) = 0;
+  virtual Result<std::unique_ptr<Event>> NewEvent(EventKind kind) = 0;
+
+  // Host memory that Copy can reach without waiting. Allocating and releasing it may wait.
+  virtual Result<Buffer> AllocatePinned(size_t bytes) = 0;
+  // Between device memory and pinned memory, in any direction.
+  virtual Status Copy(void* to, const void* from, size_t bytes, Stream stream) = 0;
+  virtual Status Fill(void* to, int byte, size_t bytes, Stream stream) = 0;
+};
+
+std::unique_ptr<Device> OpenCpuDevice();
+Result<std::unique_ptr<Device>> OpenCudaDevice(int index);
+
+}  // namespace muster::internal

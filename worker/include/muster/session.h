@@ -1,0 +1,86 @@
+// A worker's place in its job.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <muster/group.h>
+#include <muster/region.h>
+
+namespace muster {
+
+// How a worker finds its agent, and says who it is.
+struct AgentContact {
+  std::string socket;      // MUSTER_AGENT
+  int64_t generation = 0;  // MUSTER_GENERATION
+  int local_rank = 0;      // LOCAL_RANK
+};
+
+struct SessionOptions {
+  std::vector<std::string> groups;    // Connected now, so that no step waits for their set-up.
+  std::optional<AgentContact> agent;  // By default, from the variables that muster-worker sets.
+};
+
+struct RegionOptions {
+  uint64_t bytes = 0;
+  std::string_view label;        // A second name by which it can be selected.
+  const Group* group = nullptr;  // Gives a collective its bus bandwidth.
+  Stream stream = nullptr;
+  bool profile = false;  // Time it whenever profiling is on, listed or not.
+};
+
+// One for each worker process. All methods may be called from any thread.
+class MUSTER_EXPORT Session {
+ public:
+  // Attaches to the agent, and makes this worker's GPU the calling thread's current device.
+  static Result<Session> Init(const SessionOptions& options = {});
+
+  Session(Session&& other) noexcept;
+  Session& operator=(Session&& other) noexcept;
+  // Waits a few seconds at most for timings that the device has yet to finish.
+  ~Session();
+
+  int rank() const;
+  int world_size() const;
+  int local_rank() const;
+  DeviceKind device() const;
+  int device_index() const;
+
+  int GetTensorParallelRank() const;
+  int GetTensorParallelWorldSize() const;
+  int GetPipelineParallelRank() const;
+  int GetPipelineParallelWorldSize() const;
+  int GetDataParallelRank() const;
+  int GetDataParallelWorldSize() const;
+  int GetSequenceParallelRank() const;  // The cp axis.
+  int GetSequenceParallelWorldSize() const;
+  int GetExpertParallelRank() const;
+  int GetExpertParallelWorldSize() const;
+
+  // A group is named by one axis ("ep"), by several of one grid ("dp-cp"), or "world".
+  Result<std::vector<int>> GetGroupRanks(std::string_view name) const;
+  // The first call for a name connects its members, so it waits for all of them and for no others.
+  Result<Group> GetGroup(std::string_view name);
+
+  // Begins a region that `muster profile on --ops NAME` can select. Names are cut at 64 bytes.
+  Region Timed(std::string_view name, const RegionOptions& options = {});
+
+  // Ends a step, whose work must be ordered before `stream`. It never waits. Profiling changes take
+  // effect here, and it fails once the job has.
+  Status Step(Stream stream = nullptr);
+  // The same, for a trainer that counts for itself: `completed_steps` includes this one.
+  Status StepTo(int64_t completed_steps, Stream stream = nullptr);
+  // How many steps have ended, which is also the number of the current one.
+  int64_t step() const;
+
+ private:
+  struct State;
+  explicit Session(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace muster

@@ -1,0 +1,48 @@
+// What a worker asks of its agent during set-up. A connection carries one request and one reply.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include <muster/status.h>
+#include <muster/types.h>
+
+#include "common/layout.h"
+
+namespace muster::ipc {
+
+inline constexpr char kAgentVariable[] = "MUSTER_AGENT";
+inline constexpr char kGenerationVariable[] = "MUSTER_GENERATION";
+
+enum class Verb {
+  kAttach,  // Replied to with a Welcome and the page's descriptor.
+  kSet,     // Replied to once the daemon has stored the value.
+  kGet,     // Replied to with the value, once there is one. Close the connection to give up.
+};
+
+struct Request {
+  Verb verb = Verb::kAttach;
+  int64_t generation = 0;
+  int local_rank = 0;
+  std::string key;
+  std::string value;
+};
+
+struct Welcome {
+  LayoutSpec layout;
+  int rank = 0;
+  DeviceKind device = DeviceKind::kCpu;
+  int device_index = 0;
+  std::string address;  // Where other hosts reach this one.
+};
+
+std::string EncodeRequest(const Request& request);
+Result<Request> DecodeRequest(std::string_view bytes);
+
+std::string EncodeReply(const Result<std::string>& reply);
+Result<std::string> DecodeReply(std::string_view bytes);
+
+std::string EncodeWelcome(const Welcome& welcome);
+Result<Welcome> DecodeWelcome(std::string_view bytes);
+
+}  // namespace muster::ipc

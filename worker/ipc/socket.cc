@@ -1,0 +1,111 @@
+#include "worker/ipc/socket.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "common/errors.h"
+
+namespace muster::ipc {
+namespace {
+
+Result<sockaddr_un> AddressOf(const std::string& path) {
+  sockaddr_un address = {.sun_family = AF_UNIX};
+  if (path.size() >= sizeof(address.sun_path)) {
+    return InvalidArgument("the socket path '", path, "' is too long");
+  }
+  path.copy(address.sun_path, path.size());
+  return address;
+}
+
+// A msghdr with room for one descriptor.
+struct Envelope {
+  Envelope(const char* data, size_t size) : payload{const_cast<char*>(data), size} {}
+
+  iovec payload;
+  alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
+  msghdr header = {.msg_iov = &payload,
+                   .msg_iovlen = 1,
+                   .msg_control = control,
+                   .msg_controllen = CMSG_LEN(sizeof(int))};
+};
+
+Status AwaitInput(const UniqueFd& socket, std::chrono::milliseconds timeout) {
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  pollfd input = {socket.get(), POLLIN};
+  while (poll(&input, 1, static_cast<int>(std::min<int64_t>(timeout.count(), 100))) <= 0) {
+    if (std::chrono::steady_clock::now() >= deadline) {
+      return Error(StatusCode::kDeadlineExceeded, "no answer in ", timeout.count() / 1e3, " s");
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+Result<UniqueFd> Listen(const std::string& path) {
+  MUSTER_ASSIGN_OR_RETURN(const sockaddr_un address, AddressOf(path));
+  UniqueFd listener(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  unlink(path.c_str());
+  if (bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) != 0 ||
+      listen(listener.get(), SOMAXCONN) != 0) {
+    return SystemError("cannot listen at ", path);
+  }
+  return listener;
+}
+
+UniqueFd Accept(const UniqueFd& listener) {
+  return UniqueFd(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
+}
+
+Result<UniqueFd> Connect(const std::string& path, std::chrono::seconds timeout) {
+  MUSTER_ASSIGN_OR_RETURN(const sockaddr_un address, AddressOf(path));
+  UniqueFd connection(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0));
+  const timeval limit = {.tv_sec = timeout.count()};
+  setsockopt(connection.get(), SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof(limit));
+  if (TEMP_FAILURE_RETRY(connect(connection.get(), reinterpret_cast<const sockaddr*>(&address),
+                                 sizeof(address))) != 0) {
+    return Status(StatusCode::kUnavailable,
+                  SystemError("cannot reach muster-worker at ", path).message());
+  }
+  return connection;
+}
+
+Status Send(const UniqueFd& socket, std::string_view bytes, int descriptor) {
+  if (bytes.size() > kMaxPacketBytes) {
+    return Error(StatusCode::kResourceExhausted, "a message of ", bytes.size(),
+                 " bytes is over the agent's limit of ", kMaxPacketBytes);
+  }
+  Envelope envelope(bytes.data(), bytes.size());
+  if (descriptor >= 0) {
+    cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+    *rights = {CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
+    std::memcpy(CMSG_DATA(rights), &descriptor, sizeof(int));
+  } else {
+    envelope.header.msg_controllen = 0;
+  }
+  if (sendmsg(socket.get(), &envelope.header, MSG_NOSIGNAL | MSG_DONTWAIT) < 0) {
+    return SystemError("cannot write to the agent's socket");
+  }
+  return {};
+}
+
+Result<Packet> Receive(const UniqueFd& socket, std::chrono::milliseconds timeout) {
+  MUSTER_RETURN_IF_ERROR(AwaitInput(socket, timeout));
+  Packet packet{std::string(kMaxPacketBytes, '\0')};
+  Envelope envelope(packet.bytes.data(), packet.bytes.size());
+  const ssize_t size = recvmsg(socket.get(), &envelope.header, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
+  if (size <= 0) return Error(StatusCode::kUnavailable, "the agent's socket was closed");
+  packet.bytes.resize(size);
+  if (const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header); rights != nullptr) {
+    int descriptor = -1;
+    std::memcpy(&descriptor, CMSG_DATA(rights), sizeof(int));
+    packet.descriptor = UniqueFd(descriptor);
+  }
+  return packet;
+}
+
+}  // namespace muster::ipc

@@ -1,0 +1,68 @@
+#include "worker/profiler/profiler.h"
+
+namespace muster::internal {
+
+Profiler::Profiler(Page& page, Device& device, std::unique_ptr<StepClock> steps)
+    : page_(page), timer_(page, device), steps_(std::move(steps)), names_(page) {
+  Intern("");
+  Intern("(other)");
+  for (const std::string_view op : kOpNames) Intern(op);
+  ApplySelectionIfDue(Clock::now());
+}
+
+NameId Profiler::Intern(std::string_view name) {
+  if (const std::optional<NameId> id = names_.Find(name)) return *id;
+  if (names_.full()) return kOverflowId;
+  const std::lock_guard lock(mutex_);
+  if (!names_.Find(name) && !names_.full()) {
+    gate_.AddName(Name::From(name).view());  // Before any thread can find the id.
+    names_.Add(name);
+  }
+  return names_.Find(name).value_or(kOverflowId);
+}
+
+Status Profiler::EndStep(int64_t completed_steps, Stream stream) {
+  const Clock::time_point now = Clock::now();
+  MUSTER_RETURN_IF_ERROR(steps_->EndStep(completed_steps - 1, now, stream));
+  const std::lock_guard lock(mutex_);
+  has_stepped_ = true;
+  page_.step.store(completed_steps, std::memory_order_relaxed);
+  gate_.BeginStep(completed_steps, now);
+  ApplySelectionIfDue(now);
+  return {};
+}
+
+Status Profiler::Poll(std::chrono::milliseconds op_timeout) {
+  const Clock::time_point now = Clock::now();
+  if (const std::lock_guard lock(mutex_); !has_stepped_) {
+    // A trainer that marks no steps has no boundary to wait for.
+    ApplySelectionIfDue(now);
+    gate_.Refresh(now);
+  }
+  timer_.Collect();
+  return steps_->Collect(now, op_timeout).status();
+}
+
+void Profiler::Flush(std::chrono::milliseconds patience) {
+  const auto finished = [&] {
+    const Result<bool> steps = steps_->Collect(Clock::now(), patience);
+    return timer_.Collect() && (!steps.ok() || *steps);
+  };
+  for (const Deadline deadline(patience); !finished() && deadline.Pause();) {
+  }
+  timer_.DropUnfinished();
+}
+
+void Profiler::ApplySelectionIfDue(Clock::time_point now) {
+  const uint64_t version = page_.selection.version();
+  if (version == applied_version_) return;
+  const std::optional<Selection> selection = page_.selection.Read();
+  // A write that overlapped these reads is picked up next time.
+  if (!selection || page_.selection.version() != version) return;
+  if (has_stepped_ && step() < selection->target_step) return;
+  applied_version_ = version;
+  gate_.Apply(*selection, step(), now);
+  page_.applied.Write({selection->revision, step()});
+}
+
+}  // namespace muster::internal

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <string>
+#include <vector>
+
+#include "common/page.h"
+#include "worker/comm/deadline.h"
+
+namespace muster::internal {
+
+// Decides which ops are timed now. Selects() may run on any thread at any time, and the other
+// methods on one at a time. It reads no clock.
+class SelectionGate {
+ public:
+  bool Selects(const OpIdentity& identity, bool asked_for) const {
+    const Mode mode = mode_.load(std::memory_order_relaxed);
+    if (mode == Mode::kNothing) return false;
+    return mode == Mode::kEverything || asked_for ||
+           listed_[identity.op].load(std::memory_order_relaxed) ||
+           listed_[identity.label].load(std::memory_order_relaxed);
+  }
+
+  // Learns the name that has the next id.
+  void AddName(std::string_view name);
+
+  // Replaces the selection during `step`.
+  void Apply(const Selection& selection, int64_t step, Clock::time_point now);
+  // Moves the window and the sampling period on.
+  void BeginStep(int64_t step, Clock::time_point now);
+  // Closes a window of seconds that is over.
+  void Refresh(Clock::time_point now);
+
+ private:
+  enum class Mode : uint8_t { kNothing, kListed, kEverything };
+
+  void UpdateListed(size_t id);
+
+  std::atomic<Mode> mode_ = Mode::kNothing;
+  std::array<std::atomic<bool>, kMaxNames> listed_ = {};
+
+  std::vector<std::string> canonical_names_;
+  Selection selection_ = {};
+  int64_t steps_since_target_ = 0;  // Negative on a rank that applied the selection early.
+  Clock::time_point start_;
+};
+
+}  // namespace muster::internal

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <array>
+#include <mutex>
+
+#include "common/page.h"
+#include "worker/comm/deadline.h"
+#include "worker/device/device.h"
+
+namespace muster::internal {
+
+// Puts each step's time and loss on the page once the device has finished the step. Thread-safe.
+class StepClock {
+ public:
+  static Result<std::unique_ptr<StepClock>> Create(Page& page, Device& device);
+  StepClock(Page& page, Device& device, Buffer losses);
+
+  // Leaves set-up out of the first step's time.
+  void Start(Clock::time_point now);
+  // Queues a copy of `loss`, which is on the device, as the current step's.
+  Status ReportLoss(const float* loss, Stream stream);
+  Status EndStep(int64_t step, Clock::time_point now, Stream stream);
+
+  // Publishes finished steps, and returns whether that was all of them. Fails if the device has
+  // been on one step for longer than `timeout`, which is how a hung collective shows.
+  Result<bool> Collect(Clock::time_point now, std::chrono::milliseconds timeout);
+
+ private:
+  static constexpr size_t kSlots = 1024;
+
+  struct Slot {
+    std::unique_ptr<Event> marker;
+    StepRecord record;
+  };
+
+  // These need the lock.
+  float* LossOf(uint64_t position) const;
+  void ClearLoss(uint64_t position);
+  void PublishOldest();
+
+  Page& page_;
+  Device& device_;
+  std::mutex mutex_;
+  Clock::time_point step_start_;
+  Clock::time_point last_progress_;
+  // A ring. Steps from oldest_ up to current_ have ended on the host, but not yet on the device.
+  std::array<Slot, kSlots> slots_;
+  Buffer losses_;  // A pinned float for each slot.
+  uint64_t oldest_ = 0;
+  uint64_t current_ = 0;
+};
+
+}  // namespace muster::internal

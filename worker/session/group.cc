@@ -1,0 +1,73 @@
+#include <numeric>
+
+#include "common/layout.h"
+#include "worker/session/operation.h"
+#include "worker/session/process_bound.h"
+
+namespace muster {
+namespace internal {
+namespace {
+
+// NCCL connects its channels during the first collective, which blocks the host. Better here than
+// in the first loss aggregation.
+Status WarmUp(const Group& group) {
+  MUSTER_ASSIGN_OR_RETURN(const Operation op, Operation::Open(group, {}));
+  MUSTER_ASSIGN_OR_RETURN(const auto words, op.NewArray<int64_t>(group.size() + 1));
+  MUSTER_RETURN_IF_ERROR(op.Fill(words.get(), 0, sizeof(int64_t)));
+  MUSTER_RETURN_IF_ERROR(op.AllGather(words.get(), words.get() + 1, sizeof(int64_t)));
+  MUSTER_ASSIGN_OR_RETURN(const auto done, op.device().NewEvent(Device::EventKind::kMarker));
+  return op.Synchronize(*done, "connecting");
+}
+
+}  // namespace
+
+GroupState::GroupState(std::shared_ptr<Runtime> runtime, Membership membership)
+    : runtime_(std::move(runtime)), membership_(std::move(membership)) {
+  membership_.timeout = runtime_->op_timeout();
+  if (Profiler* profiler = runtime_->profiler()) name_id_ = profiler->Intern(membership_.name);
+  if (membership_.size() > 1) {
+    communicator_ = runtime_->device().NewCommunicator(membership_);
+    runtime_->Watch(communicator_);
+  }
+}
+
+Result<Group> GroupState::Connect(std::shared_ptr<Runtime> runtime, Membership membership,
+                                  Store& store) {
+  Group group(MakeProcessBound<GroupState>(std::move(runtime), std::move(membership)));
+  const GroupState& state = group.state();
+  if (state.communicator_ == nullptr) return group;
+  MUSTER_RETURN_IF_ERROR(state.runtime_->device().MakeCurrent());
+  MUSTER_RETURN_IF_ERROR(state.runtime_->Explain(state.communicator_->Connect(store)));
+  MUSTER_RETURN_IF_ERROR(WarmUp(group));
+  return group;
+}
+
+}  // namespace internal
+
+Result<Group> Group::Create(Store& store, const GroupOptions& options) {
+  if (options.size > kMaxWorldSize || options.rank < 0 || options.rank >= options.size) {
+    return InvalidArgument("rank ", options.rank, " of ", options.size, " is no place in a group");
+  }
+  std::vector<int> ranks(options.size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  MUSTER_ASSIGN_OR_RETURN(auto runtime,
+                          internal::Runtime::Create(options.device, options.device_index, {}));
+  return internal::GroupState::Connect(
+      std::move(runtime), {options.name, std::move(ranks), options.rank, options.address}, store);
+}
+
+const std::string& Group::name() const { return state_->membership().name; }
+int Group::rank() const { return state_->membership().rank; }
+int Group::size() const { return state_->membership().size(); }
+const std::vector<int>& Group::ranks() const { return state_->membership().ranks; }
+DeviceKind Group::device() const { return state_->runtime().device().kind(); }
+Allocator& Group::allocator() const { return state_->runtime().device(); }
+
+Status Group::AllReduce(float* values, int64_t count, const CallOptions& call) const {
+  MUSTER_RETURN_IF_ERROR(internal::CheckView("values", {values, DType::kFloat32, count}));
+  MUSTER_ASSIGN_OR_RETURN(const auto op, internal::Operation::Open(*this, call));
+  const Region region = op.Begin(Op::kAllReduce, count * sizeof(float));
+  return op.AllReduce(values, count);
+}
+
+}  // namespace muster

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <muster/group.h>
+
+#include "worker/session/runtime.h"
+
+namespace muster::internal {
+
+// What a Group handle points to.
+class GroupState {
+ public:
+  // Collective.
+  static Result<Group> Connect(std::shared_ptr<Runtime> runtime, Membership membership,
+                               Store& store);
+  GroupState(std::shared_ptr<Runtime> runtime, Membership membership);
+
+  Runtime& runtime() const { return *runtime_; }
+  const Membership& membership() const { return membership_; }
+  // Null in a group of one, which needs neither NCCL nor a socket.
+  Communicator* communicator() const { return communicator_.get(); }
+
+  OpIdentity Identify(NameId op, NameId label) const {
+    return {op, label, name_id_, membership_.size()};
+  }
+  uint64_t NextSequence() { return ++sequence_; }
+
+ private:
+  std::shared_ptr<Runtime> runtime_;
+  Membership membership_;
+  std::shared_ptr<Communicator> communicator_;
+  NameId name_id_ = 0;
+  uint64_t sequence_ = 0;
+};
+
+}  // namespace muster::internal

@@ -1,0 +1,95 @@
+#include "worker/session/operation.h"
+
+namespace muster::internal {
+
+Status CheckView(std::string_view name, const TensorView& view) {
+  constexpr int64_t kMaxElements = int64_t{1} << 48;
+  if (view.rows < 0 || view.cols < 0 || (view.cols > 0 && view.rows > kMaxElements / view.cols)) {
+    return InvalidArgument(name, " has the impossible shape ", Describe(view));
+  }
+  if (view.size() == 0) return {};
+  if (view.data == nullptr) return InvalidArgument(name, " is ", Describe(view), " but is null");
+  if (reinterpret_cast<uintptr_t>(view.data) % SizeOf(view.dtype) != 0) {
+    return InvalidArgument(name, " is at ", view.data, ", which is not aligned for ",
+                           NameOf(view.dtype));
+  }
+  return {};
+}
+
+std::string Describe(const TensorView& view) {
+  return StrCat(NameOf(view.dtype), " [", view.rows, ", ", view.cols, "]");
+}
+
+Result<Operation> Operation::Open(const Group& group, const CallOptions& call) {
+  const Operation op(group.state(), call);
+  MUSTER_RETURN_IF_ERROR(op.Health());
+  MUSTER_RETURN_IF_ERROR(op.device().MakeCurrent());
+  return op;
+}
+
+Region Operation::Begin(Op op, uint64_t bytes, NameId label) const {
+  if (profiler() == nullptr) return {};
+  return profiler()->Begin(group_->Identify(Profiler::IdOf(op), label), group_->NextSequence(),
+                           bytes, call_.profile, stream());
+}
+
+Result<Buffer> Operation::NewBuffer(size_t bytes) const {
+  if (bytes == 0) return Buffer();
+  Allocator& allocator = call_.allocator != nullptr ? *call_.allocator : device();
+  MUSTER_ASSIGN_OR_RETURN(Buffer buffer, allocator.Allocate(bytes, stream()));
+  if (buffer == nullptr) {
+    return Error(StatusCode::kResourceExhausted, "the allocator gave null for ", bytes, " bytes");
+  }
+  return buffer;
+}
+
+Result<Tensor> Operation::NewTensor(DType dtype, int64_t rows, int64_t cols) const {
+  MUSTER_ASSIGN_OR_RETURN(Buffer buffer, NewBuffer(rows * cols * SizeOf(dtype)));
+  return Tensor{std::move(buffer), dtype, rows, cols};
+}
+
+Status Operation::AllGather(const void* in, void* out, size_t bytes) const {
+  if (group_->communicator() == nullptr) return Copy(out, in, bytes);
+  return group_->runtime().Explain(group_->communicator()->AllGather(in, out, bytes, stream()));
+}
+
+Status Operation::AllReduce(float* values, size_t count) const {
+  if (group_->communicator() == nullptr || count == 0) return {};
+  return group_->runtime().Explain(group_->communicator()->AllReduce(values, count, stream()));
+}
+
+Status Operation::Exchange(std::span<const Transfer> sends,
+                           std::span<const Transfer> receives) const {
+  if (sends.empty() && receives.empty()) return {};
+  return group_->runtime().Explain(group_->communicator()->Exchange(sends, receives, stream()));
+}
+
+Status Operation::Synchronize(Event& event, std::string_view what) const {
+  MUSTER_RETURN_IF_ERROR(event.Record(stream()));
+  const Deadline deadline(membership().timeout);
+  while (true) {
+    MUSTER_ASSIGN_OR_RETURN(const bool done, event.IsDone());
+    // Checked even when done: an aborted collective also finishes, and leaves garbage.
+    if (group_->communicator() != nullptr) group_->communicator()->Poll();
+    MUSTER_RETURN_IF_ERROR(Health());
+    if (done) return {};
+    if (!deadline.Pause()) {
+      Status late = TimedOut(StrCat(what, " in group ", membership().name), membership().timeout);
+      Abort(late);
+      return late;
+    }
+  }
+}
+
+Status Operation::Health() const {
+  const Runtime& runtime = group_->runtime();
+  MUSTER_RETURN_IF_ERROR(runtime.Explain(runtime.failure()));
+  const Communicator* communicator = group_->communicator();
+  return communicator != nullptr ? runtime.Explain(communicator->error()) : Status();
+}
+
+void Operation::Abort(const Status& cause) const {
+  if (group_->communicator() != nullptr) std::ignore = group_->communicator()->Abort(cause);
+}
+
+}  // namespace muster::internal

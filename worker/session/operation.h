@@ -1,0 +1,76 @@
+// One call of the public API, as the code that carries it out sees it.
+#pragma once
+
+#include "worker/session/group_state.h"
+
+namespace muster::internal {
+
+// Device memory for elements of T. Null if there are none.
+template <typename T>
+using Array = std::shared_ptr<T>;
+
+// Checks that a view could be real: its shape, and that its pointer is there and aligned.
+Status CheckView(std::string_view name, const TensorView& view);
+// "fp32 [4, 8]".
+std::string Describe(const TensorView& view);
+
+// Binds a group to the caller's stream and allocator, on whichever device the group uses.
+class Operation {
+ public:
+  // Fails if the group or the job already has.
+  static Result<Operation> Open(const Group& group, const CallOptions& call);
+
+  const Membership& membership() const { return group_->membership(); }
+  Device& device() const { return group_->runtime().device(); }
+  const kernels::Kernels& kernels() const { return device().kernels(); }
+  Profiler* profiler() const { return group_->runtime().profiler(); }
+  Stream stream() const { return call_.stream; }
+
+  // Notes the op on the page, and times it if it is selected.
+  Region Begin(Op op, uint64_t bytes, NameId label = 0) const;
+
+  Result<Buffer> NewBuffer(size_t bytes) const;
+  Result<Tensor> NewTensor(DType dtype, int64_t rows, int64_t cols = 1) const;
+  template <typename T>
+  Result<Array<T>> NewArray(int64_t count) const {
+    MUSTER_ASSIGN_OR_RETURN(const Buffer buffer, NewBuffer(count * sizeof(T)));
+    return std::static_pointer_cast<T>(buffer);
+  }
+
+  Status Copy(void* to, const void* from, size_t bytes) const {
+    return device().Copy(to, from, bytes, stream());
+  }
+  Status Fill(void* to, int byte, size_t bytes) const {
+    return device().Fill(to, byte, bytes, stream());
+  }
+  Status ForEach(int64_t count, const kernels::IndexKernel& kernel) const {
+    return kernels().ForEach(count, kernel, stream());
+  }
+
+  Status AllGather(const void* in, void* out, size_t bytes) const;
+  Status AllReduce(float* values, size_t count) const;
+  Status Exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) const;
+
+  // libmuster's only wait for the device in a step. It polls, since a dead peer would hang a
+  // blocking wait for good. `what` goes into the error for a timeout.
+  Status Synchronize(Event& event, std::string_view what) const;
+
+  // For the part of a collective call that follows its checks. A rank that fails there leaves its
+  // peers half-way, so the group is aborted.
+  template <typename T>
+  Result<T> AbortIfFailed(Result<T> result) const {
+    if (!result.ok()) Abort(result.status());
+    return result;
+  }
+
+ private:
+  Operation(GroupState& group, const CallOptions& call) : group_(&group), call_(call) {}
+
+  Status Health() const;
+  void Abort(const Status& cause) const;
+
+  GroupState* group_;
+  CallOptions call_;
+};
+
+}  // namespace muster::internal

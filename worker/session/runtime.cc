@@ -1,0 +1,108 @@
+#include "worker/session/runtime.h"
+
+#include <charconv>
+#include <csignal>
+#include <cstdlib>
+
+#include "worker/session/process_bound.h"
+
+namespace muster::internal {
+namespace {
+
+using std::chrono_literals::operator""ms;
+using std::chrono_literals::operator""s;
+
+constexpr auto kBeatInterval = 10ms;
+constexpr auto kCauseWait = 2s;
+constexpr auto kFlushPatience = 10s;
+
+Result<std::chrono::milliseconds> OpTimeoutFromEnvironment() {
+  const char* variable = std::getenv("MUSTER_OP_TIMEOUT");
+  const std::string_view text = Trim(variable != nullptr ? variable : "");
+  double seconds = text.empty() ? 600 : 0;
+  const char* end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, seconds).ptr != end || !(seconds > 0 && seconds <= 1e6)) {
+    return InvalidArgument("MUSTER_OP_TIMEOUT is '", text,
+                           "' but must be a number of seconds, above 0 and at most 1000000");
+  }
+  return std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
+}
+
+}  // namespace
+
+Result<std::shared_ptr<Runtime>> Runtime::Create(DeviceKind kind, int device_index,
+                                                 std::optional<ipc::SharedPage> page) {
+  MUSTER_ASSIGN_OR_RETURN(const auto op_timeout, OpTimeoutFromEnvironment());
+  MUSTER_ASSIGN_OR_RETURN(auto device, Device::Open(kind, device_index));
+  auto runtime = MakeProcessBound<Runtime>(std::move(device), op_timeout);
+  if (!page) return runtime;
+
+  MUSTER_ASSIGN_OR_RETURN(auto steps, StepClock::Create(**page, runtime->device()));
+  runtime->profiler_ = std::make_unique<Profiler>(**page, runtime->device(), std::move(steps));
+  runtime->page_ = std::move(page);
+  runtime->background_ = std::jthread(
+      [self = runtime.get()](const std::stop_token& stop) { self->RunInBackground(stop); });
+  return runtime;
+}
+
+Runtime::~Runtime() {
+  if (!page_) return;
+  background_ = {};  // Stops and joins it.
+  Flush();
+  (*page_)->heartbeat.store(0);
+}
+
+void Runtime::Watch(const std::shared_ptr<Communicator>& communicator) {
+  const std::lock_guard lock(mutex_);
+  communicators_.push_back(communicator);
+}
+
+Status Runtime::Explain(const Status& error) const {
+  if (error.code() != StatusCode::kUnavailable || !page_) return error;
+  for (const Deadline deadline(kCauseWait); deadline.Pause();) {
+    MUSTER_RETURN_IF_ERROR(JobFailure());
+  }
+  return error;
+}
+
+void Runtime::Flush() {
+  if (device_->MakeCurrent().ok()) profiler_->Flush(failure().ok() ? kFlushPatience : 0s);
+}
+
+Status Runtime::JobFailure() const {
+  const std::optional<FailureText> text = page_ ? (*page_)->failure.Read() : std::nullopt;
+  return text ? Error(StatusCode::kAborted, "the job has failed: ", text->view()) : Status();
+}
+
+void Runtime::RunInBackground(const std::stop_token& stop) {
+  sigset_t all_signals;  // They are the trainer's.
+  sigfillset(&all_signals);
+  pthread_sigmask(SIG_BLOCK, &all_signals, nullptr);
+  pthread_setname_np(pthread_self(), "muster");
+  failure_.Set(device_->MakeCurrent());
+
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any sleeper;
+  do {
+    (*page_)->heartbeat.fetch_add(1, std::memory_order_relaxed);
+    Tend();
+  } while (!sleeper.wait_for(lock, stop, kBeatInterval, [&] { return stop.stop_requested(); }));
+}
+
+void Runtime::Tend() {
+  failure_.Set(JobFailure());
+  failure_.Set(profiler_->Poll(op_timeout_));
+
+  const std::lock_guard lock(mutex_);
+  for (const auto& watched : communicators_) {
+    const std::shared_ptr<Communicator> communicator = watched.lock();
+    if (communicator == nullptr) continue;
+    communicator->Poll();
+    // Work that was queued on a failed communicator has left garbage behind, so no step may pass.
+    if (device_->is_async()) failure_.Set(communicator->error());
+    if (!failure().ok() && communicator->error().ok()) std::ignore = communicator->Abort(failure());
+  }
+}
+
+}  // namespace muster::internal

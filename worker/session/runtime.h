@@ -1,0 +1,56 @@
+#pragma once
+
+#include <condition_variable>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "worker/device/device.h"
+#include "worker/ipc/shared_page.h"
+#include "worker/profiler/profiler.h"
+
+namespace muster::internal {
+
+// What the groups of one worker share: the device and, inside a job, the page, the profiler and
+// libmuster's one background thread. That thread beats on the page, collects finished timings, and
+// aborts the communicators when the job has failed or the device has hung. Thread-safe.
+class Runtime {
+ public:
+  static Result<std::shared_ptr<Runtime>> Create(DeviceKind kind, int device_index,
+                                                 std::optional<ipc::SharedPage> page);
+  Runtime(std::unique_ptr<Device> device, std::chrono::milliseconds op_timeout)
+      : device_(std::move(device)), op_timeout_(op_timeout) {}
+  ~Runtime();
+
+  Device& device() const { return *device_; }
+  Profiler* profiler() const { return profiler_.get(); }  // Null outside a job.
+  std::chrono::milliseconds op_timeout() const { return op_timeout_; }
+
+  void Watch(const std::shared_ptr<Communicator>& communicator);
+
+  // Why this worker cannot go on, if it cannot.
+  Status failure() const { return failure_.Get(); }
+  // A lost connection is nearly always a dead worker, which the daemon can name. So for such an
+  // error this waits a moment, and returns the job's failure if there turns out to be one.
+  Status Explain(const Status& error) const;
+
+  // Publishes the timings that the device has yet to finish.
+  void Flush();
+
+ private:
+  Status JobFailure() const;
+  void RunInBackground(const std::stop_token& stop);
+  void Tend();
+
+  std::unique_ptr<Device> device_;
+  std::chrono::milliseconds op_timeout_;
+  std::optional<ipc::SharedPage> page_;
+  std::unique_ptr<Profiler> profiler_;
+  FirstError failure_;
+
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<Communicator>> communicators_;  // Guarded by mutex_.
+  std::jthread background_;
+};
+
+}  // namespace muster::internal

@@ -1,0 +1,39 @@
+#include "worker/trainer/engine.h"
+
+#include <algorithm>
+
+namespace muster::trainer {
+namespace {
+
+class CpuEngine final : public Engine {
+ public:
+  Stream stream() const override { return nullptr; }
+
+  Status Run(int64_t count, const AnyOp& op) override {
+    std::visit(
+        [count](const auto each) {
+          for (int64_t i = 0; i < count; ++i) each(i);
+        },
+        op);
+    return {};
+  }
+
+  Status Upload(std::span<const int32_t> values, int32_t* to) override {
+    std::ranges::copy(values, to);
+    return {};
+  }
+
+  Result<float> Download(const float* value) override { return *value; }
+};
+
+}  // namespace
+
+Result<std::unique_ptr<Engine>> Engine::Create([[maybe_unused]] DeviceKind device) {
+#ifdef MUSTER_HAS_CUDA
+  if (device == DeviceKind::kCuda) return NewCudaEngine();
+#endif
+  // A libmuster that was built without CUDA has refused a GPU before this.
+  return std::unique_ptr<Engine>(std::make_unique<CpuEngine>());
+}
+
+}  // namespace muster::trainer

@@ -1,0 +1,46 @@
+// What muster-worker runs when it is given no COMMAND. The agent has checked the arguments.
+#include <cinttypes>
+#include <cstdio>
+#include <cstdlib>
+
+#include "worker/trainer/trainer.h"
+
+namespace muster::trainer {
+namespace {
+
+Status Run(std::span<char*> arguments) {
+  Corpus corpus;
+  TrainOptions options;
+  for (; !arguments.empty(); arguments = arguments.subspan(2)) {
+    const std::string_view flag = arguments.size() >= 2 ? arguments[0] : "";
+    if (flag == "--steps") {
+      options.steps = std::strtoll(arguments[1], nullptr, 10);
+    } else if (flag == "--data") {
+      MUSTER_ASSIGN_OR_RETURN(corpus, Corpus::Open(arguments[1]));
+    } else {
+      return {StatusCode::kInvalidArgument, "usage: muster-trainer [--steps N] [--data FILE]"};
+    }
+  }
+
+  MUSTER_ASSIGN_OR_RETURN(
+      Session session, Session::Init({.groups = {Model::kGroups.begin(), Model::kGroups.end()}}));
+  if (session.rank() == 0) {
+    options.log = [](int64_t step, float loss) {
+      std::printf("step %" PRId64 "  loss %.4f\n", step, loss);
+      std::fflush(stdout);
+    };
+  }
+  return Train(session, corpus, options);
+}
+
+}  // namespace
+}  // namespace muster::trainer
+
+int main(int argc, char** argv) {
+  const muster::Status status = muster::trainer::Run({argv + 1, argv + argc});
+  if (status.ok()) return EXIT_SUCCESS;
+  const char* rank = std::getenv("RANK");
+  std::fprintf(stderr, "muster-trainer, rank %s: %s\n", rank != nullptr ? rank : "unknown",
+               status.message().c_str());
+  return EXIT_FAILURE;
+}

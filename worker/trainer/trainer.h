@@ -1,0 +1,19 @@
+#pragma once
+
+#include <functional>
+
+#include "worker/trainer/model.h"
+
+namespace muster::trainer {
+
+struct TrainOptions {
+  int64_t steps = 0;  // 0 for no end.
+  // Given some steps' losses, ever more rarely, and the last. Each costs a wait for the device.
+  std::function<void(int64_t step, float loss)> log;
+};
+
+// dp splits the batch's sequences, cp their positions, and ep the experts. Ranks that differ only
+// in tp or pp all compute the same.
+Status Train(Session& session, const Corpus& corpus, const TrainOptions& options);
+
+}  // namespace muster::trainer
