@@ -1,0 +1,28 @@
+// How agents and clients reach musterd.
+#pragma once
+
+#include <memory>
+
+#include <grpcpp/channel.h>
+#include <grpcpp/client_context.h>
+
+#include "control/job_folder.h"
+
+namespace muster {
+
+// Every daemon's certificate has this name. A client trusts that one certificate alone, so it need
+// not know by which address it reaches the daemon.
+inline constexpr char kCertificateName[] = "musterd";
+inline constexpr char kAuthorizationKey[] = "authorization";
+inline constexpr int kKeepaliveMs = 10'000;
+
+inline std::string AuthorizationFor(const std::string& token) { return "Bearer " + token; }
+
+// Refuses to send the token in the clear to any address but loopback.
+absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const ConnectInfo& info);
+
+// How a call to the daemon in `info` ended, with gRPC's own failures put plainly.
+absl::Status ExplainCall(const grpc::Status& status, const ConnectInfo& info);
+grpc::Status ToGrpc(const absl::Status& status);
+
+}  // namespace muster

@@ -1,0 +1,122 @@
+#include "control/flags.h"
+
+#include <iostream>
+
+#include <CLI/CLI.hpp>
+#include <absl/synchronization/mutex.h>
+
+#include "common/text.h"
+
+namespace muster {
+namespace {
+
+// CLI11 would read "010" as octal.
+CLI::Validator Decimal() {
+  return {[](std::string& text) {
+            const std::optional<int64_t> number = ParseInt(Trim(text));
+            if (!number) return StrCat("'", text, "' is not a whole number");
+            text = std::to_string(*number);
+            return std::string();
+          },
+          ""};
+}
+
+void ReadIntegersAsDecimal(CLI::App& app) {
+  for (CLI::Option* option : app.get_options()) {
+    if (option->get_type_name().starts_with("INT") && option->get_expected_min() > 0) {
+      option->transform(Decimal());
+    }
+  }
+  for (CLI::App* inner : app.get_subcommands({})) ReadIntegersAsDecimal(*inner);
+}
+
+}  // namespace
+
+void AddJobFlag(CLI::App& app, JobOptions& options) {
+  app.add_option("--job", options.folder,
+                 "The job's folder [$MUSTER_JOB, or ./.muster, or ./.muster/$SLURM_JOB_ID]")
+      ->type_name("DIR");
+}
+
+void AddTimeoutFlag(CLI::App& app, JobOptions& options) {
+  app.add_option("--timeout", options.timeout_seconds, "How long to wait for the daemon [60]")
+      ->type_name("SECONDS")
+      ->check(CLI::Range(0.0, 1e9).description(""));
+}
+
+void AddLayoutFlags(CLI::App& app, LayoutSpec& layout) {
+  app.add_option("--world", layout.world, "The number of ranks");
+  app.add_option("--tp", layout.tp, "Tensor-parallel size [1]");
+  app.add_option("--cp,--sp", layout.cp, "Context- or sequence-parallel size [1]");
+  app.add_option("--pp", layout.pp, "Pipeline-parallel size [1]");
+  app.add_option("--ep", layout.ep, "Expert-parallel size [1]");
+  app.add_option("--etp", layout.etp, "Tensor-parallel size of the experts [tp]");
+  app.add_option("--order", layout.order,
+                 StrCat("The axes, fastest-varying first [", kDefaultOrder, "]"));
+}
+
+void AddDaemonFlags(CLI::App& app, DaemonOptions& options) {
+  AddLayoutFlags(app, options.layout);
+  app.add_option("--listen", options.listen,
+                 "Where to listen. Any address but loopback uses TLS [a free port on loopback]")
+      ->type_name("HOST:PORT");
+  app.add_option("--advertise", options.advertise,
+                 "The address for connect.json [the one listened on, or this machine's]")
+      ->type_name("HOST:PORT");
+  app.add_option("--max-restarts", options.max_restarts,
+                 "How many times to start all workers again after one fails [0]")
+      ->check(CLI::Range(0, 1'000'000).description(""));
+  app.add_flag("--fresh", options.fresh, "Set an unfinished job aside instead of resuming it");
+}
+
+void AddAgentFlags(CLI::App& app, AgentOptions& options) {
+  app.add_option("-n,--nproc", options.nproc, "Workers on this host [the visible GPUs, or 1]")
+      ->check(CLI::Range(1, kMaxWorkersPerHost).description(""));
+  app.add_option("--host", options.host, "This host's name in the job [its host name]")
+      ->type_name("NAME");
+  app.add_option("--location", options.location, "Hosts with one location get adjacent ranks")
+      ->type_name("RACK");
+  app.add_option("--address", options.address,
+                 "Where other workers reach this host [its address towards the daemon]")
+      ->type_name("HOST");
+  app.add_option("--device", options.device, "auto takes the CPU only if no GPU is visible [auto]")
+      ->transform(CLI::IsMember({"auto", "cuda", "cpu"}, CLI::ignore_case));
+  app.add_option("--log-dir", options.log_dir, "Append each worker's output to DIR/rank-N.log")
+      ->type_name("DIR");
+  app.add_option("--data", options.data, "Any file, for the built-in trainer [a text of its own]")
+      ->type_name("FILE");
+  app.add_option("--steps", options.steps, "For the built-in trainer. 0 is until stopped [0]")
+      ->check(CLI::Range(int64_t{0}, INT64_MAX).description(""));
+}
+
+std::optional<int> ParseFlags(CLI::App& app, int argc, char** argv,
+                              std::vector<std::string>* command) {
+  // Debian builds Abseil with this on, which makes each of gRPC's many mutexes slow.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+
+  char** end = argv + argc;
+  char** dashes = command != nullptr ? std::find(argv, end, std::string_view("--")) : end;
+  if (dashes != end) command->assign(dashes + 1, end);
+  app.set_version_flag("--version", app.get_name() + " " MUSTER_VERSION);
+  ReadIntegersAsDecimal(app);
+  try {
+    if (dashes != end && command->empty()) throw CLI::ValidationError("no COMMAND follows --");
+    app.parse(static_cast<int>(dashes - argv), argv);
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    return ReportOutcome(app.get_name(),
+                         absl::InvalidArgumentError(StrCat(error.what(), " (see --help)")));
+  }
+  return std::nullopt;
+}
+
+int ReportOutcome(std::string_view program, const absl::Status& status) {
+  if (status.ok()) return kExitDone;
+  if (!status.message().empty()) {
+    std::cerr << StrCat(program, ": ", Printable(std::string(status.message())), "\n");
+  }
+  return absl::IsInvalidArgument(status) ? kExitUsage : kExitFailed;
+}
+
+}  // namespace muster

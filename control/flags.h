@@ -1,0 +1,34 @@
+// The flags that more than one program takes, and the exit statuses that all of them give.
+#pragma once
+
+#include <functional>
+
+#include <absl/status/status.h>
+
+#include "control/options.h"
+
+namespace CLI {  // NOLINT(readability-identifier-naming)
+class App;
+}
+
+namespace muster {
+
+enum ExitStatus { kExitDone = 0, kExitFailed = 1, kExitUsage = 2 };
+
+void AddJobFlag(CLI::App& app, JobOptions& options);
+void AddTimeoutFlag(CLI::App& app, JobOptions& options);
+// --world and LAYOUT.
+void AddLayoutFlags(CLI::App& app, LayoutSpec& layout);
+void AddDaemonFlags(CLI::App& app, DaemonOptions& options);
+void AddAgentFlags(CLI::App& app, AgentOptions& options);
+
+// Parses the arguments, and puts those after "--" in `command` if that is given. Returns an exit
+// status if the program should end now: after --help, --version or a mistake.
+std::optional<int> ParseFlags(CLI::App& app, int argc, char** argv,
+                              std::vector<std::string>* command = nullptr);
+
+// Prints an error as "program: message" if it has one, and returns the exit status that goes with
+// it.
+int ReportOutcome(std::string_view program, const absl::Status& status);
+
+}  // namespace muster

@@ -1,0 +1,59 @@
+// A job's folder: where its daemon keeps its state, and where everyone else finds the daemon.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include <absl/status/statusor.h>
+
+#include "common/unique_fd.h"
+
+namespace muster {
+
+// connect.json: all that an agent or a client needs.
+struct ConnectInfo {
+  static absl::StatusOr<ConnectInfo> Parse(std::string_view json, std::string_view source);
+  std::string ToJson() const;
+  bool operator==(const ConnectInfo&) const = default;
+
+  std::string address;
+  std::string token;
+  std::string certificate;  // In PEM. Empty for a daemon on loopback, which uses no TLS.
+};
+
+class JobFolder {
+ public:
+  // An empty path means MUSTER_JOB, or else ./.muster, or under Slurm ./.muster/$SLURM_JOB_ID.
+  explicit JobFolder(const std::string& path);
+
+  const std::filesystem::path& path() const { return path_; }
+  std::filesystem::path connect_file() const { return path_ / "connect.json"; }
+  std::filesystem::path database_file() const { return path_ / "state.db"; }
+  std::filesystem::path key_file() const { return path_ / "tls.key"; }
+  bool has_database() const;
+
+  // NotFound if there is none.
+  absl::StatusOr<ConnectInfo> ReadConnectInfo() const;
+
+  // Makes the folder if need be. The lock lasts until the descriptor is closed or the process dies.
+  absl::StatusOr<UniqueFd> Lock() const;
+  // Whether a daemon has the lock. Asking does not get in the way of one that is starting.
+  bool IsLocked() const;
+
+  // Moves the database to a new job folder under previous/, and returns that. Needs the lock.
+  absl::StatusOr<std::filesystem::path> SetRecordAside() const;
+
+ private:
+  std::filesystem::path lock_file() const { return path_ / "lock"; }
+
+  std::filesystem::path path_;
+};
+
+// Takes a lock on a whole file, in a way that NFS honours. AlreadyExists if it is held.
+absl::StatusOr<UniqueFd> LockFile(const std::filesystem::path& path);
+// NotFound if there is no such file.
+absl::StatusOr<std::string> ReadSmallFile(const std::filesystem::path& path);
+// Replaces a file in one step, with mode 0600.
+absl::Status WritePrivateFile(const std::filesystem::path& path, std::string_view content);
+
+}  // namespace muster

@@ -1,0 +1,41 @@
+// What users can tell musterd and muster-worker. flags.h binds these to the command line.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/layout.h"
+
+namespace muster {
+
+inline constexpr int kMaxWorkersPerHost = 1024;
+
+// How every program finds its job.
+struct JobOptions {
+  std::string folder;
+  double timeout_seconds = 60;
+};
+
+struct DaemonOptions {
+  LayoutSpec layout;
+  std::string listen = "127.0.0.1:0";
+  std::string advertise;
+  int max_restarts = 0;
+  bool fresh = false;
+};
+
+struct AgentOptions {
+  std::optional<int> nproc;
+  std::string host;
+  std::string location;
+  std::string address;
+  std::string device = "auto";
+  std::string log_dir;
+  std::optional<std::string> data;
+  std::optional<int64_t> steps;
+  std::vector<std::string> command;  // Empty for the built-in trainer.
+};
+
+}  // namespace muster

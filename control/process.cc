@@ -1,0 +1,178 @@
+#include "control/process.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <cstring>
+
+#include <absl/time/clock.h>
+
+#include "common/text.h"
+#include "control/convert.h"
+
+namespace muster {
+namespace {
+
+std::vector<std::string> MergedEnvironment(const std::map<std::string, std::string>& additions) {
+  std::vector<std::string> entries;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    if (!additions.contains(std::string(*entry, std::strcspn(*entry, "=")))) {
+      entries.emplace_back(*entry);
+    }
+  }
+  for (const auto& [name, value] : additions) entries.push_back(StrCat(name, "=", value));
+  return entries;
+}
+
+std::vector<char*> Pointers(const std::vector<std::string>& strings) {
+  std::vector<char*> pointers(strings.size() + 1);
+  std::ranges::transform(strings, pointers.begin(),
+                         [](const std::string& text) { return const_cast<char*>(text.c_str()); });
+  return pointers;
+}
+
+// Runs between fork and exec in a process that had threads, so it may not allocate.
+void PrepareChild(const SpawnOptions& options, pid_t parent) {
+  setsid();
+  prctl(PR_SET_PDEATHSIG, options.signal_when_orphaned);
+  if (getppid() != parent) _exit(EXIT_FAILURE);
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+  // A shell starts a background job with the first two ignored, and exec would keep that.
+  for (const int signal : {SIGINT, SIGQUIT, SIGPIPE}) std::signal(signal, SIG_DFL);
+  for (const auto& [number, source] : options.descriptors) {
+    dup2(source, number);
+    fcntl(number, F_SETFD, 0);
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<Process> Process::Spawn(const SpawnOptions& options) {
+  MUSTER_ASSIGN_OR_RETURN(const std::string program, FindCommand(options.argv.at(0)));
+  const std::vector<std::string> environment = MergedEnvironment(options.environment);
+  const std::vector<char*> argv = Pointers(options.argv);
+  const std::vector<char*> envp = Pointers(environment);
+
+  int ends[2];  // Closed by a successful exec. Otherwise it carries errno.
+  if (pipe2(ends, O_CLOEXEC) != 0) return ErrnoError("cannot make a pipe");
+  const UniqueFd reader(ends[0]);
+  UniqueFd writer(ends[1]);
+  const pid_t parent = getpid();
+  const pid_t pid = fork();
+  if (pid < 0) return ErrnoError(StrCat("cannot start ", program));
+  if (pid == 0) {
+    PrepareChild(options, parent);
+    execvpe(program.c_str(), argv.data(), envp.data());
+    const int error = errno;
+    std::ignore = write(writer.get(), &error, sizeof(error));
+    _exit(EXIT_FAILURE);
+  }
+  Process process(pid);
+  writer = {};
+  int error = 0;
+  if (TEMP_FAILURE_RETRY(read(reader.get(), &error, sizeof(error))) <= 0) return process;
+  errno = error;
+  return ErrnoError(StrCat("cannot run ", program));
+}
+
+Process& Process::operator=(Process other) noexcept {
+  std::swap(pid_, other.pid_);
+  std::swap(wait_status_, other.wait_status_);
+  return *this;
+}
+
+Process::~Process() {
+  if (pid_ == 0) return;
+  SignalGroup(SIGKILL);
+  WaitFor(absl::Seconds(5));  // A process stuck in a driver may never go.
+}
+
+void Process::Signal(int signal) const {
+  if (!wait_status_) kill(pid_, signal);
+}
+
+void Process::SignalGroup(int signal) const {
+  if (!wait_status_) kill(-pid_, signal);
+}
+
+std::optional<int> Process::Poll() {
+  siginfo_t ended = {};
+  if (!wait_status_ && waitid(P_PID, pid_, &ended, WEXITED | WNOHANG | WNOWAIT) == 0 &&
+      ended.si_pid != 0) {
+    SignalGroup(SIGKILL);  // Before reaping, while no other group can have this id.
+    waitpid(pid_, &wait_status_.emplace(), 0);
+  }
+  return wait_status_;
+}
+
+std::optional<int> Process::WaitFor(absl::Duration timeout) {
+  const absl::Time deadline = absl::Now() + timeout;
+  while (!Poll() && absl::Now() < deadline) absl::SleepFor(absl::Milliseconds(2));
+  return wait_status_;
+}
+
+std::string DescribeEnding(int wait_status) {
+  if (WIFSIGNALED(wait_status)) return StrCat("was killed by ", SignalName(WTERMSIG(wait_status)));
+  return StrCat("exited with status ", WEXITSTATUS(wait_status));
+}
+
+std::string SignalName(int signal) {
+  const char* name = sigabbrev_np(signal);
+  return name != nullptr ? StrCat("SIG", name) : StrCat("signal ", signal);
+}
+
+int ExitCodeOf(int wait_status) {
+  return WIFSIGNALED(wait_status) ? 128 + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);
+}
+
+absl::StatusOr<std::string> FindCommand(const std::string& name) {
+  const auto runnable = [](const std::string& path) {
+    std::error_code ignored;
+    return access(path.c_str(), X_OK) == 0 && std::filesystem::is_regular_file(path, ignored);
+  };
+  if (name.find('/') != name.npos) {
+    if (runnable(name)) return name;
+    return absl::InvalidArgumentError(StrCat("cannot run '", name, "': no such executable file"));
+  }
+  const char* path = std::getenv("PATH");
+  for (const std::string& folder : SplitList(path != nullptr ? path : "/usr/bin:/bin", ":")) {
+    if (std::string candidate = StrCat(folder, "/", name); runnable(candidate)) return candidate;
+  }
+  return absl::InvalidArgumentError(StrCat("cannot run '", name, "': it is not on PATH"));
+}
+
+std::filesystem::path ShippedProgram(const std::filesystem::path& relative) {
+  std::error_code ignored;
+  return std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path().parent_path() /
+         relative;
+}
+
+SignalQueue::SignalQueue(std::initializer_list<int> signals) {
+  sigset_t set;
+  sigemptyset(&set);
+  for (const int signal : signals) {
+    struct sigaction inherited = {};
+    sigaction(signal, nullptr, &inherited);
+    if (signal == SIGHUP && inherited.sa_handler == SIG_IGN) continue;  // Under nohup.
+    if (signal == SIGCHLD) std::signal(signal, SIG_DFL);  // Ignoring it discards exit statuses.
+    sigaddset(&set, signal);
+  }
+  sigprocmask(SIG_BLOCK, &set, nullptr);
+  descriptor_ = UniqueFd(signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK));
+}
+
+std::optional<int> SignalQueue::Take(absl::Duration timeout) {
+  pollfd input = {descriptor(), POLLIN};
+  poll(&input, 1, static_cast<int>(absl::ToInt64Milliseconds(timeout)));
+  signalfd_siginfo info = {};
+  if (read(descriptor(), &info, sizeof(info)) != sizeof(info)) return std::nullopt;
+  return static_cast<int>(info.ssi_signo);
+}
+
+}  // namespace muster

@@ -1,0 +1,77 @@
+// Starting, watching and signalling child processes.
+#pragma once
+
+#include <sys/types.h>
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+#include <absl/time/time.h>
+
+#include "common/unique_fd.h"
+
+namespace muster {
+
+struct SpawnOptions {
+  std::vector<std::string> argv;                   // argv[0] is looked for on PATH.
+  std::map<std::string, std::string> environment;  // Added to this process's own.
+  std::map<int, int> descriptors;                  // The child's number, and what it refers to.
+  // Sent to the child when the thread that started it ends, however that happens.
+  int signal_when_orphaned = 9;
+};
+
+// A child that leads a session and a process group of its own, so that only its parent passes on
+// the terminal's signals. It is killed if it is still running when this goes.
+class Process {
+ public:
+  static absl::StatusOr<Process> Spawn(const SpawnOptions& options);
+
+  Process(Process&& other) noexcept
+      : pid_(std::exchange(other.pid_, 0)), wait_status_(other.wait_status_) {}
+  Process& operator=(Process other) noexcept;
+  ~Process();
+
+  pid_t pid() const { return pid_; }
+  // These do nothing once it has ended.
+  void Signal(int signal) const;
+  void SignalGroup(int signal) const;
+
+  // Its status as waitpid gives it, if it has ended. What is left of its group is killed then.
+  std::optional<int> Poll();
+  std::optional<int> WaitFor(absl::Duration timeout);
+
+ private:
+  explicit Process(pid_t pid) : pid_(pid) {}
+
+  pid_t pid_;
+  std::optional<int> wait_status_;
+};
+
+// "exited with status 3", or "was killed by SIGKILL".
+std::string DescribeEnding(int wait_status);
+std::string SignalName(int signal);
+// The status as a shell would give it.
+int ExitCodeOf(int wait_status);
+
+// Where exec would find a command.
+absl::StatusOr<std::string> FindCommand(const std::string& name);
+// A program that ships with this one, by its path from the installation's root ("bin/musterd").
+std::filesystem::path ShippedProgram(const std::filesystem::path& relative);
+
+// Makes signals readable instead of letting them interrupt. Create it before any thread.
+class SignalQueue {
+ public:
+  explicit SignalQueue(std::initializer_list<int> signals);
+
+  int descriptor() const { return descriptor_.get(); }
+  std::optional<int> Take(absl::Duration timeout = absl::ZeroDuration());
+
+ private:
+  UniqueFd descriptor_;
+};
+
+}  // namespace muster

@@ -1,0 +1,33 @@
+find_package(Protobuf REQUIRED)
+find_package(gRPC CONFIG REQUIRED)
+find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto PATHS /usr/share/grpc-proto REQUIRED)
+
+# Generates C++ for `root`/`name`.proto into `target`: messages for "pb", services for "grpc.pb".
+function(muster_generate target kind root)
+  set(generator --cpp_out=${CMAKE_CURRENT_BINARY_DIR})
+  if(kind STREQUAL "grpc.pb")
+    set(generator --grpc_out=${CMAKE_CURRENT_BINARY_DIR}
+                  --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>)
+  endif()
+  foreach(name IN LISTS ARGN)
+    add_custom_command(OUTPUT ${name}.${kind}.cc ${name}.${kind}.h
+      COMMAND protobuf::protoc -I${root} ${generator} ${root}/${name}.proto
+      DEPENDS ${root}/${name}.proto VERBATIM)
+    target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}.${kind}.cc)
+  endforeach()
+  target_include_directories(${target} SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+endfunction()
+
+add_library(muster_messages STATIC)
+muster_generate(muster_messages pb ${CMAKE_CURRENT_SOURCE_DIR}
+                muster/v1/types muster/v1/agent muster/v1/job muster/record/record)
+target_link_libraries(muster_messages PUBLIC protobuf::libprotobuf)
+
+add_library(muster_services STATIC)
+muster_generate(muster_services grpc.pb ${CMAKE_CURRENT_SOURCE_DIR} muster/v1/agent muster/v1/job)
+target_link_libraries(muster_services PUBLIC muster_messages gRPC::grpc++)
+
+# gRPC serves health checks itself, but reflection describes only what is linked in.
+add_library(muster_health_descriptor OBJECT)
+muster_generate(muster_health_descriptor pb ${GRPC_PROTO_DIR} grpc/health/v1/health)
+target_link_libraries(muster_health_descriptor PUBLIC protobuf::libprotobuf)

@@ -1,0 +1,114 @@
+#include "server/coordinator.h"
+
+#include <chrono>
+
+#include "control/log.h"
+
+namespace muster::server {
+namespace {
+
+constexpr absl::Duration kTick = absl::Milliseconds(100);
+constexpr absl::Duration kFarewellPatience = absl::Seconds(2);
+
+}  // namespace
+
+absl::Time SteadyNow() {
+  return absl::UnixEpoch() + absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
+}
+
+absl::Status Coordinator::OnMessage(AgentChannel& channel, AgentId& agent,
+                                    const v1::AgentMessage& message) {
+  const absl::MutexLock lock(&mutex_);
+  MUSTER_RETURN_IF_ERROR(CheckOpen());
+  if (message.has_hello() != agent.value.empty()) {
+    return absl::InvalidArgumentError("a stream must begin with a Hello, and have only one");
+  }
+  if (message.has_hello()) {
+    MUSTER_RETURN_IF_ERROR(job_->OnHello(message.hello(), SteadyNow()));
+    agent = {message.hello().agent_id()};
+    if (AgentChannel* earlier = std::exchange(channels_[agent], &channel)) {
+      earlier->Close(absl::UnavailableError("a newer stream has replaced this one"));
+    }
+    return absl::OkStatus();
+  }
+  const auto current = channels_.find(agent);
+  if (current == channels_.end() || current->second != &channel) return absl::OkStatus();
+  if (message.has_report()) return job_->OnReport(agent, message.report(), SteadyNow());
+  if (message.has_store_request()) return job_->OnStoreRequest(agent, message.store_request());
+  return absl::InvalidArgumentError("the daemon does not know this kind of message");
+}
+
+void Coordinator::OnClosed(AgentChannel& channel, const AgentId& agent) {
+  const absl::MutexLock lock(&mutex_);
+  const auto current = channels_.find(agent);
+  if (current == channels_.end() || current->second != &channel) return;
+  channels_.erase(current);
+  job_->OnDisconnect(agent);
+}
+
+void Coordinator::Write(const std::function<absl::Status(Job&, absl::Time)>& change, Until until,
+                        Callback done) {
+  absl::ReleasableMutexLock lock(&mutex_);
+  absl::Status status = CheckOpen();
+  if (status.ok()) status = change(*job_, SteadyNow());
+  if (status.ok()) {
+    waiters_.push_back({until, std::move(done)});
+    has_new_write_ = true;
+    return;
+  }
+  lock.Release();
+  done(status);
+}
+
+absl::Status Coordinator::Step(Database& database) {
+  mutex_.LockWhenWithTimeout(absl::Condition(this, &Coordinator::HasUrgentWork), kTick);
+  Job::Effects effects = job_->Advance(SteadyNow());
+  const bool ended = job_->lifecycle().has_ended();
+  std::vector<Waiter> due;
+  for (Waiter& waiter : std::exchange(waiters_, {})) {
+    (waiter.until == Until::kStored || ended ? due : waiters_).push_back(std::move(waiter));
+  }
+  has_new_write_ = false;
+  mutex_.Unlock();
+
+  absl::Status stored = database.Commit(effects.changes);
+  for (const Waiter& waiter : due) waiter.done(stored);
+  MUSTER_RETURN_IF_ERROR(stored);
+  for (const std::string& line : effects.news) LogInfo(line);
+  for (const std::string& line : effects.warnings) LogWarning(line);
+
+  const absl::MutexLock lock(&mutex_);
+  for (auto& [agent, message] : effects.messages) {
+    const auto channel = channels_.find(agent);
+    if (channel != channels_.end()) channel->second->Send(std::move(message));
+  }
+  if (ended) ended_at_ = std::min(ended_at_, SteadyNow());
+  return absl::OkStatus();
+}
+
+bool Coordinator::IsDone() const {
+  const absl::ReaderMutexLock lock(&mutex_);
+  return SteadyNow() >= ended_at_ + (channels_.empty() ? absl::ZeroDuration() : kFarewellPatience);
+}
+
+void Coordinator::Close(const absl::Status& why) {
+  absl::ReleasableMutexLock lock(&mutex_);
+  closed_ = why;
+  for (const auto& [agent, channel] : channels_) channel->Close(why);
+  const std::vector<Waiter> waiters = std::exchange(waiters_, {});
+  lock.Release();
+  for (const Waiter& waiter : waiters) waiter.done(why);
+}
+
+bool Coordinator::HasUrgentWork() const {
+  return has_new_write_ || job_->is_urgent() ||
+         (ended_at_ != absl::InfiniteFuture() && channels_.empty());
+}
+
+absl::Status Coordinator::CheckOpen() const {
+  if (!read_only()) return closed_;
+  return absl::FailedPreconditionError(
+      job_->lifecycle().has_ended() ? "the job has ended" : "no daemon is running for this job");
+}
+
+}  // namespace muster::server

@@ -1,0 +1,22 @@
+// musterd, from start-up to exit.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include "common/unique_fd.h"
+#include "control/job_folder.h"
+#include "control/options.h"
+
+namespace muster::server {
+
+// Both write connect.json's text to `ready`, if that is valid, once they answer calls.
+
+// Resumes the folder's job or begins a new one, and serves until it ends or a signal comes. Returns
+// whether the job failed. A daemon that cannot start leaves the folder's record as it was.
+absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& options,
+                              UniqueFd ready);
+
+// Answers questions about the record in the folder, on loopback, until a signal comes.
+absl::Status ServeRecord(const JobFolder& folder, UniqueFd ready);
+
+}  // namespace muster::server

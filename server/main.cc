@@ -1,0 +1,38 @@
+#include <csignal>
+
+#include <CLI/CLI.hpp>
+
+#include "control/flags.h"
+#include "control/log.h"
+#include "server/daemon.h"
+
+int main(int argc, char** argv) {
+  using namespace muster;  // NOLINT(google-build-using-namespace)
+  constexpr char kProgram[] = "musterd";
+  CLI::App app("Coordinates one training job: its ranks, profiling and timings.", kProgram);
+  app.footer("Example:\n  musterd --world 16 --tp 2 --ep 4 --listen 0.0.0.0:7000");
+  JobOptions job;
+  DaemonOptions options;
+  bool read_only = false;
+  int ready_fd = -1;
+  AddJobFlag(app, job);
+  AddDaemonFlags(app, options);
+  app.add_flag("--read-only", read_only,
+               "Answer from the folder's record, and print the connect.json to use");
+  app.add_option("--ready-fd", ready_fd, "Write connect.json's text here when ready, and close it");
+  if (const std::optional<int> status = ParseFlags(app, argc, argv)) return *status;
+
+  InitLogging(kProgram);
+  std::signal(SIGPIPE, SIG_IGN);
+  const JobFolder folder(job.folder);
+  if (read_only) {
+    UniqueFd ready(ready_fd >= 0 ? ready_fd : dup(STDOUT_FILENO));
+    return ReportOutcome(kProgram, server::ServeRecord(folder, std::move(ready)));
+  }
+  if (app.count("--world") == 0) {
+    return ReportOutcome(kProgram, absl::InvalidArgumentError("--world is required (see --help)"));
+  }
+  const absl::StatusOr<bool> job_failed = server::ServeJob(folder, options, UniqueFd(ready_fd));
+  if (!job_failed.ok()) return ReportOutcome(kProgram, job_failed.status());
+  return *job_failed ? kExitFailed : kExitDone;
+}

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <memory>
+
+#include "server/state/lifecycle.h"
+#include "server/state/profiling.h"
+#include "server/state/rendezvous.h"
+#include "server/state/roster.h"
+#include "server/state/step_log.h"
+#include "server/state/timing_store.h"
+
+namespace muster::server {
+
+// All that musterd knows and decides. It owns no socket, thread, file or clock: events come in with
+// the time, and what follows from them goes out as Effects. A call that is refused changes nothing.
+class Job {
+ public:
+  struct Effects {
+    Changes changes;  // To be stored before any message is sent.
+    std::vector<std::pair<AgentId, v1::DaemonMessage>> messages;
+    std::vector<std::string> news;  // For the log.
+    std::vector<std::string> warnings;
+  };
+
+  static std::unique_ptr<Job> Begin(std::string id, const Layout& layout, int max_restarts);
+  // Null if the records hold no job.
+  static absl::StatusOr<std::unique_ptr<Job>> Resume(const Records& records, absl::Time now);
+
+  // From agents. AgentService.Attach lists the refusals.
+  absl::Status OnHello(const v1::Hello& hello, absl::Time now);
+  absl::Status OnReport(const AgentId& agent, const v1::Report& report, absl::Time now);
+  absl::Status OnStoreRequest(const AgentId& agent, const v1::StoreRequest& request);
+  void OnDisconnect(const AgentId& agent);
+
+  // From users.
+  absl::StatusOr<v1::SetProfilingResponse> SetProfiling(const v1::Selection& selection,
+                                                        absl::Time now);
+  absl::Status ResetTimings();
+  void Stop() { lifecycle_.Stop(); }
+
+  // Whether somebody is waiting on what Advance would return. If not, calling it can be put off.
+  bool is_urgent() const { return urgent_; }
+  // Draws the conclusions from the events so far. Call it several times a second.
+  Effects Advance(absl::Time now);
+
+  const Lifecycle& lifecycle() const { return lifecycle_; }
+  const Roster& roster() const { return roster_; }
+  const Profiling& profiling() const { return profiling_; }
+  const TimingStore& timings() const { return timings_; }
+  const StepLog& steps() const { return steps_; }
+
+ private:
+  Job(record::Job record, Layout layout)
+      : lifecycle_(std::move(record)), roster_(std::move(layout)) {}
+
+  absl::Status CheckNotEnded() const;
+  // False for an agent that has yet to hear of this generation. Its message is to be ignored.
+  absl::StatusOr<bool> IsCurrent(const AgentId& agent, int64_t generation) const;
+  void NoticeFailure(const Host& host, absl::Time now);
+  void Announce(const record::Job& before);
+  v1::Directive DirectiveFor(const Host& host) const;
+  v1::DaemonMessage& MessageTo(const AgentId& agent);
+
+  Lifecycle lifecycle_;
+  Roster roster_;
+  Rendezvous rendezvous_;
+  Profiling profiling_;
+  TimingStore timings_;
+  StepLog steps_;
+
+  record::Job saved_record_;
+  std::set<AgentId> needs_directive_;
+  bool all_need_directives_ = false;
+  bool urgent_ = false;
+  Effects effects_;
+};
+
+}  // namespace muster::server

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "server/state/roster.h"
+
+namespace muster::server {
+
+// The job's state and generation, and the one order that all agents follow.
+//
+//   WAIT --all joined--> RUN --a failure, or a stop--> HALT --workers gone--> EXIT
+//                        | ^---------restart------------|                      ^
+//                        +----------------every worker finished----------------+
+//
+// A silent agent is no failure: its workers may well be training.
+class Lifecycle {
+ public:
+  static record::Job NewRecord(std::string id, const Layout& layout, int max_restarts);
+  explicit Lifecycle(record::Job record) : record_(std::move(record)) {}
+
+  // Each of these three has no effect on a job that is past it.
+  void Fail(v1::Failure failure, bool may_restart);
+  // Restarts without counting against max_restarts, since somebody started the new agent on
+  // purpose.
+  void RestartForNewAgent(const Host& host);
+  void Stop();
+
+  // Makes whatever moves the hosts' state allows. Returns whether a new generation began.
+  bool Advance(const Roster& roster, absl::Time now);
+
+  const record::Job& record() const { return record_; }
+  bool has_ended() const { return record_.order() == v1::ORDER_EXIT; }
+  // The state is final, though workers may still be on their way out.
+  bool is_ending() const;
+  // Why the current generation cannot go on, or "".
+  std::string current_failure() const;
+
+ private:
+  void Move(v1::JobState state, v1::Order order);
+
+  record::Job record_;
+};
+
+}  // namespace muster::server

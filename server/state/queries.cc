@@ -1,0 +1,151 @@
+#include "server/state/queries.h"
+
+#include "server/state/timing_table.h"
+
+namespace muster::server {
+namespace {
+
+v1::Rank DescribeRank(const Roster& roster, int rank, absl::Time now) {
+  const Layout& layout = roster.layout();
+  v1::Rank row;
+  row.set_rank(rank);
+  row.set_state(roster.StateOf(rank, now));
+  v1::Coordinates& coords = *row.mutable_coords();
+  coords.set_tp(layout.Coordinate(rank, Axis::kTp));
+  coords.set_cp(layout.Coordinate(rank, Axis::kCp));
+  coords.set_dp(layout.Coordinate(rank, Axis::kDp));
+  coords.set_pp(layout.Coordinate(rank, Axis::kPp));
+  coords.set_etp(layout.Coordinate(rank, Axis::kEtp));
+  coords.set_ep(layout.Coordinate(rank, Axis::kEp));
+  coords.set_edp(layout.Coordinate(rank, Axis::kEdp));
+
+  const Host* host = roster.HostOf(rank);
+  if (host == nullptr) return row;
+  row.set_host(host->name());
+  row.set_local_rank(rank - host->first_rank());
+  *row.mutable_device() = host->saved.info().devices(row.local_rank());
+  const v1::WorkerStatus& worker = host->worker(rank);
+  if (worker.pid() != 0) row.set_pid(worker.pid());
+  row.set_step(worker.step());
+  row.set_ending(worker.ending());
+  if (worker.has_last_op()) *row.mutable_last_op() = worker.last_op();
+  return row;
+}
+
+}  // namespace
+
+v1::GetStatusResponse GetStatus(const Job& job, absl::Time now) {
+  const record::Job& record = job.lifecycle().record();
+  const Roster& roster = job.roster();
+  v1::GetStatusResponse status;
+  status.set_job_id(record.id());
+  status.set_state(record.state());
+  status.set_generation(record.generation());
+  *status.mutable_layout() = record.layout();
+  if (record.has_failure()) *status.mutable_failure() = record.failure();
+  status.set_stop_requested(record.stop_requested());
+  status.set_num_hosts(roster.num_hosts());
+  status.set_num_joined(roster.num_joined());
+  status.mutable_warnings()->Assign(roster.warnings().begin(), roster.warnings().end());
+
+  std::optional<int64_t> least_step;
+  for (const Host* host : roster.hosts()) {
+    for (const v1::WorkerStatus& worker : host->report().workers()) {
+      if (worker.attached()) least_step = std::min(worker.step(), least_step.value_or(INT64_MAX));
+      if (worker.has_loss() && !status.has_loss()) status.set_loss(worker.loss());
+    }
+  }
+  status.set_step(least_step.value_or(0));
+  for (int rank = 0; rank < roster.layout().world(); ++rank) {
+    const v1::RankState state = roster.StateOf(rank, now);
+    if (state != v1::RANK_STATE_RUNNING && state != v1::RANK_STATE_FINISHED)
+      status.add_missing(rank);
+  }
+  return status;
+}
+
+absl::StatusOr<v1::ListRanksResponse> ListRanks(const Job& job, const v1::ListRanksRequest& request,
+                                                absl::Time now) {
+  const Roster& roster = job.roster();
+  MUSTER_ASSIGN_OR_RETURN(const RankFilter filter, roster.ParseFilter(request.where()));
+  v1::ListRanksResponse response;
+  response.set_generation(job.lifecycle().record().generation());
+  for (int rank = 0; rank < roster.layout().world(); ++rank) {
+    if (roster.Matches(filter, rank)) *response.add_ranks() = DescribeRank(roster, rank, now);
+  }
+  return response;
+}
+
+absl::StatusOr<v1::GetRankResponse> GetRank(const Job& job, const v1::GetRankRequest& request,
+                                            absl::Time now) {
+  const Layout& layout = job.roster().layout();
+  MUSTER_RETURN_IF_ERROR(ToAbsl(layout.CheckRank(request.rank())));
+  v1::GetRankResponse response;
+  *response.mutable_rank() = DescribeRank(job.roster(), request.rank(), now);
+  for (const std::string_view name : kStandardGroups) {
+    *response.add_groups() = ToProto(name, layout.Members(*GroupAxes::Parse(name), request.rank()));
+  }
+  return response;
+}
+
+absl::StatusOr<v1::GetTopologyResponse> GetTopology(const Job& job,
+                                                    const v1::GetTopologyRequest& request,
+                                                    absl::Time /*now*/) {
+  const Roster& roster = job.roster();
+  MUSTER_ASSIGN_OR_RETURN(
+      v1::GetTopologyResponse response,
+      TopologyOf(roster.layout(), {request.groups().begin(), request.groups().end()}));
+  for (const Host* host : roster.hosts()) {
+    const v1::HostInfo& info = host->saved.info();
+    v1::Host& row = *response.add_hosts();
+    row.set_name(info.name());
+    row.set_location(info.location());
+    row.set_address(info.address());
+    if (roster.complete()) row.set_first_rank(host->first_rank());
+    *row.mutable_devices() = info.devices();
+  }
+  return response;
+}
+
+absl::StatusOr<v1::GetProfilingResponse> GetProfiling(const Job& job,
+                                                      const v1::GetProfilingRequest& request,
+                                                      absl::Time /*now*/) {
+  const Roster& roster = job.roster();
+  const v1::ScheduledSelection& scheduled = job.profiling().scheduled();
+  v1::GetProfilingResponse response;
+  *response.mutable_selection() = scheduled.selection();
+  response.set_revision(scheduled.revision());
+  response.set_target_step(scheduled.target_step());
+  response.set_job_ended(job.lifecycle().has_ended());
+  if (scheduled.revision() == 0) return response;
+
+  for (int rank = 0; rank < roster.layout().world(); ++rank) {
+    const Host* host = roster.HostOf(rank);
+    if (host == nullptr || host->worker(rank).applied_revision() != scheduled.revision()) {
+      response.add_missing(rank);
+    } else if (!request.missing_only()) {
+      v1::AppliedSelection& applied = *response.add_ranks();
+      applied.set_rank(rank);
+      applied.set_applied_step(host->worker(rank).applied_step());
+      applied.set_selected(job.profiling().Selects(roster, rank));
+    }
+  }
+  return response;
+}
+
+absl::StatusOr<v1::GetTimingsResponse> GetTimings(const Job& job,
+                                                  const v1::GetTimingsRequest& request,
+                                                  absl::Time now) {
+  return TabulateTimings(job.timings(), job.roster(), request, now);
+}
+
+absl::StatusOr<v1::ListStepsResponse> ListSteps(const Job& job, const v1::ListStepsRequest& request,
+                                                absl::Time /*now*/) {
+  if (request.last() < 0) {
+    return absl::InvalidArgumentError(
+        StrCat("last is ", request.last(), " but may not be negative"));
+  }
+  return job.steps().List(request.last());
+}
+
+}  // namespace muster::server

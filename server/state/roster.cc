@@ -1,0 +1,259 @@
+#include "server/state/roster.h"
+
+#include <algorithm>
+
+#include "control/convert.h"
+#include "control/options.h"
+
+namespace muster::server {
+namespace {
+
+constexpr char kHostKind[] = "host";
+
+bool OnCpu(const v1::HostInfo& info) { return info.devices(0).name() == "cpu"; }
+
+bool ComesBefore(const Host* a, const Host* b) {
+  const std::string& here = a->saved.info().location();
+  const std::string& there = b->saved.info().location();
+  return here != there ? NaturalLess(here, there) : NaturalLess(a->name(), b->name());
+}
+
+absl::Status CheckWellFormed(const v1::Hello& hello) {
+  const v1::HostInfo& info = hello.host();
+  if (hello.agent_id().empty() || info.name().empty()) {
+    return absl::InvalidArgumentError("an agent needs an id and a host name");
+  }
+  for (const std::string& text : {hello.agent_id(), info.name(), info.location(), info.address()}) {
+    MUSTER_RETURN_IF_ERROR(CheckLabel(text));
+  }
+  if (info.devices_size() < 1 || info.devices_size() > kMaxWorkersPerHost) {
+    return absl::InvalidArgumentError(StrCat("host ", info.name(), " offers ", info.devices_size(),
+                                             " workers, not 1 to ", kMaxWorkersPerHost));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+const v1::WorkerStatus& Host::worker(int rank) const {
+  const int local_rank = rank - first_rank();
+  return local_rank < report().workers_size() ? report().workers(local_rank)
+                                              : v1::WorkerStatus::default_instance();
+}
+
+absl::Status Roster::Load(const Records& records, absl::Time now) {
+  MUSTER_RETURN_IF_ERROR(records.ForEach<record::Host>(
+      kHostKind, [&](const std::string&, record::Host saved) { Insert(std::move(saved), now); }));
+  if (hosts_.empty()) return absl::OkStatus();
+  if (!complete()) return absl::DataLossError("its hosts do not add up to its world size");
+  for (auto& [name, host] : hosts_) by_rank_order_.push_back(&host);
+  std::ranges::sort(by_rank_order_, {}, &Host::first_rank);
+  Index();
+  return absl::OkStatus();
+}
+
+void Roster::Save(Changes& changes) {
+  for (const std::string& name : std::exchange(unsaved_, {})) {
+    changes.Put(kHostKind, name, hosts_.at(name).saved);
+  }
+}
+
+absl::StatusOr<Roster::Admission> Roster::Admit(const v1::Hello& hello, absl::Time now) {
+  MUSTER_RETURN_IF_ERROR(CheckWellFormed(hello));
+  if (const auto known = by_agent_.find({hello.agent_id()}); known != by_agent_.end()) {
+    known->second->connected = true;
+    known->second->last_heard = now;
+    return Admission::kReconnected;
+  }
+  const v1::HostInfo& info = hello.host();
+  if (!hello.job_id().empty()) {
+    return absl::FailedPreconditionError(
+        StrCat("another agent has taken over the ranks of host ", info.name()));
+  }
+  const auto named = hosts_.find(info.name());
+  const Host* namesake = named != hosts_.end() ? &named->second : nullptr;
+  MUSTER_RETURN_IF_ERROR(CheckNewcomer(info, namesake, now));
+
+  record::Host saved;
+  *saved.mutable_info() = info;
+  saved.set_agent_id(hello.agent_id());
+  if (namesake == nullptr) {
+    Insert(std::move(saved), now).connected = true;
+    if (complete()) AssignRanks();
+    return Admission::kJoined;
+  }
+  saved.set_first_rank(namesake->first_rank());
+  const int index = namesake->index;
+  Remove(*namesake);
+  Host& host = *(by_rank_order_[index] = &Insert(std::move(saved), now));
+  host.index = index;
+  host.connected = true;
+  unsaved_.insert(host.name());
+  return Admission::kReplaced;
+}
+
+absl::Status Roster::CheckNewcomer(const v1::HostInfo& info, const Host* namesake,
+                                   absl::Time now) const {
+  const std::string who = StrCat("host ", info.name());
+  if (namesake != nullptr && namesake->connected) {
+    return absl::AlreadyExistsError(
+        StrCat(who, " already has an agent in this job; give each agent its own --host"));
+  }
+  if (namesake != nullptr && !IsLost(*namesake, now)) {
+    return absl::UnavailableError(StrCat("the earlier agent of ", who, " may still come back"));
+  }
+  const int room =
+      layout_.world() - num_joined_ + (namesake != nullptr ? namesake->num_workers() : 0);
+  if (info.devices_size() > room || (namesake != nullptr && info.devices_size() != room)) {
+    return absl::ResourceExhaustedError(
+        StrCat(who, " offers ", Plural(info.devices_size(), "worker"), ", but the world of ",
+               layout_.world(), " has room for ", room));
+  }
+  if (!hosts_.empty() && OnCpu(hosts_.begin()->second.saved.info()) != OnCpu(info)) {
+    return absl::FailedPreconditionError(StrCat(who, " would train on ",
+                                                OnCpu(info) ? "the CPU" : "GPUs", ", unlike host ",
+                                                hosts_.begin()->first));
+  }
+  std::set<std::string> own_gpus;
+  for (const v1::Device& device : info.devices()) {
+    if (device.gpu_uuid().empty()) continue;
+    const auto owner = by_gpu_uuid_.find(device.gpu_uuid());
+    const bool taken = owner != by_gpu_uuid_.end() && owner->second != namesake;
+    if (taken || !own_gpus.insert(device.gpu_uuid()).second) {
+      return absl::AlreadyExistsError(StrCat(who, " offers ", device.gpu_uuid(), ", which host ",
+                                             taken ? owner->second->name() : info.name(),
+                                             " has offered already"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+void Roster::Disconnect(const AgentId& agent) {
+  const auto known = by_agent_.find(agent);
+  if (known == by_agent_.end()) return;
+  known->second->connected = false;
+  if (!complete()) Remove(*known->second);
+}
+
+bool Roster::Record(const AgentId& agent, const v1::Report& report, absl::Time now) {
+  Host& host = *by_agent_.at(agent);
+  host.last_heard = now;
+  if (!complete()) return false;
+
+  v1::Report state;
+  state.set_generation(report.generation());
+  *state.mutable_workers() = report.workers();
+  state.set_idle(report.idle());
+  state.set_leaving(report.leaving());
+  const bool new_batch = report.batch().sequence() > host.saved.last_batch();
+  if (new_batch || state.SerializeAsString() != host.report().SerializeAsString()) {
+    *host.saved.mutable_report() = std::move(state);
+    if (new_batch) host.saved.set_last_batch(report.batch().sequence());
+    unsaved_.insert(host.name());
+  }
+  return new_batch;
+}
+
+void Roster::ForgetWorkers() {
+  for (Host* host : by_rank_order_) {
+    host->saved.clear_report();
+    unsaved_.insert(host->name());
+  }
+}
+
+std::vector<const Host*> Roster::hosts() const {
+  std::vector<const Host*> hosts(by_rank_order_.begin(), by_rank_order_.end());
+  if (complete()) return hosts;
+  for (const auto& [name, host] : hosts_) hosts.push_back(&host);
+  std::ranges::sort(hosts, ComesBefore);
+  return hosts;
+}
+
+const Host* Roster::Find(const AgentId& agent) const {
+  const auto known = by_agent_.find(agent);
+  return known != by_agent_.end() ? known->second : nullptr;
+}
+
+const Host* Roster::HostOf(int rank) const {
+  if (!complete()) return nullptr;
+  return *(std::ranges::upper_bound(by_rank_order_, rank, {}, &Host::first_rank) - 1);
+}
+
+absl::Duration Roster::report_interval() const {
+  constexpr int kReportsPerSecond = 4000;
+  return std::max(absl::Milliseconds(100), absl::Seconds(num_hosts()) / kReportsPerSecond);
+}
+
+bool Roster::IsLost(const Host& host, absl::Time now) const {
+  return now - host.last_heard >= std::max(absl::Seconds(5), 3 * report_interval());
+}
+
+v1::RankState Roster::StateOf(int rank, absl::Time now) const {
+  const Host* host = HostOf(rank);
+  if (host == nullptr) return v1::RANK_STATE_WAITING;
+  const v1::WorkerPhase phase = host->worker(rank).phase();
+  if (phase == v1::WORKER_PHASE_DEAD) return v1::RANK_STATE_DEAD;
+  if (phase == v1::WORKER_PHASE_FINISHED) return v1::RANK_STATE_FINISHED;
+  if (!host->connected || IsLost(*host, now)) return v1::RANK_STATE_UNREACHABLE;
+  if (phase == v1::WORKER_PHASE_FROZEN) return v1::RANK_STATE_FROZEN;
+  return phase == v1::WORKER_PHASE_RUNNING ? v1::RANK_STATE_RUNNING : v1::RANK_STATE_WAITING;
+}
+
+absl::StatusOr<RankFilter> Roster::ParseFilter(std::string_view where) const {
+  MUSTER_ASSIGN_OR_RETURN(RankFilter filter, ToAbsl(RankFilter::Parse(where, layout_)));
+  if (filter.hosts().empty() || !complete()) return filter;
+  std::set<std::string> unknown = filter.hosts();
+  for (const auto& [name, host] : hosts_) unknown.erase(ToLower(name));
+  if (unknown.empty()) return filter;
+  return absl::InvalidArgumentError(StrCat("the job has no host '", *unknown.begin(), "'"));
+}
+
+bool Roster::Matches(const RankFilter& filter, int rank) const {
+  const Host* host = filter.hosts().empty() ? nullptr : HostOf(rank);
+  return filter.Matches(rank, host != nullptr ? std::string_view(host->name()) : "");
+}
+
+Host& Roster::Insert(record::Host saved, absl::Time now) {
+  Host& host = hosts_[saved.info().name()];
+  host = {.saved = std::move(saved), .last_heard = now};
+  by_agent_[host.agent()] = &host;
+  for (const v1::Device& device : host.saved.info().devices()) {
+    if (!device.gpu_uuid().empty()) by_gpu_uuid_[device.gpu_uuid()] = &host;
+  }
+  num_joined_ += host.num_workers();
+  return host;
+}
+
+void Roster::Remove(const Host& host) {
+  num_joined_ -= host.num_workers();
+  for (const v1::Device& device : host.saved.info().devices())
+    by_gpu_uuid_.erase(device.gpu_uuid());
+  by_agent_.erase(host.agent());
+  hosts_.erase(hosts_.find(host.name()));
+}
+
+void Roster::AssignRanks() {
+  for (auto& [name, host] : hosts_) by_rank_order_.push_back(&host);
+  std::ranges::sort(by_rank_order_, ComesBefore);
+  int next_rank = 0;
+  for (Host* host : by_rank_order_) {
+    host->saved.set_first_rank(std::exchange(next_rank, next_rank + host->num_workers()));
+    unsaved_.insert(host->name());
+  }
+  Index();
+}
+
+void Roster::Index() {
+  for (int index = 0; Host * host : by_rank_order_) host->index = index++;
+  for (const std::vector<int>& group : layout_.Groups(*GroupAxes::Parse("tp"))) {
+    const Host* first = HostOf(group.front());
+    const Host* last = HostOf(group.back());
+    if (first == last) continue;
+    warnings_.push_back(StrCat("the tp group of ranks ", FormatRanks(group), " spans hosts ",
+                               first->name(), " and ", last->name(),
+                               ", so its traffic crosses the network"));
+    return;
+  }
+}
+
+}  // namespace muster::server

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include <absl/status/statusor.h>
+#include <absl/time/time.h>
+
+#include "common/layout.h"
+#include "common/rank_filter.h"
+#include "muster/record/record.pb.h"
+#include "server/storage/records.h"
+
+namespace muster::server {
+
+// Names one agent process. A host's name outlives it.
+struct AgentId {
+  auto operator<=>(const AgentId&) const = default;
+  std::string value;
+};
+
+struct Host {
+  const std::string& name() const { return saved.info().name(); }
+  int first_rank() const { return saved.first_rank(); }
+  int num_workers() const { return saved.info().devices_size(); }
+  AgentId agent() const { return {saved.agent_id()}; }
+  const v1::Report& report() const { return saved.report(); }
+  // All defaults until the worker has been reported.
+  const v1::WorkerStatus& worker(int rank) const;
+
+  record::Host saved;
+  int index = 0;  // In rank order.
+  bool connected = false;
+  absl::Time last_heard;
+};
+
+// Which hosts are in the job, which ranks they have, and what they last reported.
+//
+// Ranks are given once, when the hosts offer exactly enough workers. They depend on the hosts'
+// locations and names, and never on who came first.
+class Roster {
+ public:
+  enum class Admission {
+    kJoined,
+    kReconnected,
+    kReplaced,  // A new agent has taken the place of a lost one with its host's name.
+  };
+
+  explicit Roster(Layout layout) : layout_(std::move(layout)) {}
+
+  absl::Status Load(const Records& records, absl::Time now);
+  void Save(Changes& changes);
+
+  // A refusal changes nothing.
+  absl::StatusOr<Admission> Admit(const v1::Hello& hello, absl::Time now);
+  // A host that has no ranks yet gives up its place.
+  void Disconnect(const AgentId& agent);
+  // Keeps the state in a report from a known agent. Returns whether its batch is a new one.
+  bool Record(const AgentId& agent, const v1::Report& report, absl::Time now);
+  // Forgets the reports, for a new generation.
+  void ForgetWorkers();
+
+  const Layout& layout() const { return layout_; }
+  bool complete() const { return num_joined_ == layout_.world(); }
+  int num_joined() const { return num_joined_; }
+  int num_hosts() const { return static_cast<int>(hosts_.size()); }
+  // In rank order, or in the order that ranks will have.
+  std::vector<const Host*> hosts() const;
+  const Host* Find(const AgentId& agent) const;
+  const Host* HostOf(int rank) const;  // Null until the roster is complete.
+
+  // Reports slow down as the job grows, and silence is judged accordingly.
+  absl::Duration report_interval() const;
+  bool IsLost(const Host& host, absl::Time now) const;
+  v1::RankState StateOf(int rank, absl::Time now) const;
+
+  // Also checks that the hosts in the filter exist.
+  absl::StatusOr<RankFilter> ParseFilter(std::string_view where) const;
+  bool Matches(const RankFilter& filter, int rank) const;
+  const std::vector<std::string>& warnings() const { return warnings_; }
+
+ private:
+  absl::Status CheckNewcomer(const v1::HostInfo& info, const Host* namesake, absl::Time now) const;
+  Host& Insert(record::Host saved, absl::Time now);
+  void Remove(const Host& host);
+  void AssignRanks();
+  void Index();
+
+  Layout layout_;
+  std::map<std::string, Host> hosts_;  // By name.
+  std::map<AgentId, Host*> by_agent_;
+  std::unordered_map<std::string, const Host*> by_gpu_uuid_;
+  std::vector<Host*> by_rank_order_;  // Empty until the roster is complete.
+  int num_joined_ = 0;
+  std::vector<std::string> warnings_;
+  std::set<std::string> unsaved_;
+};
+
+}  // namespace muster::server

@@ -1,0 +1,120 @@
+#include "server/state/timing_table.h"
+
+#include "common/ops.h"
+
+namespace muster::server {
+namespace {
+
+// What sets a row apart, in the order that rows are sorted by. Unused keys are absent.
+struct RowKey {
+  auto operator<=>(const RowKey&) const = default;
+
+  std::string op;
+  std::optional<std::string> label;
+  std::optional<std::string> group;
+  std::optional<uint64_t> size;
+  std::optional<int> host_first_rank;
+  std::optional<int> rank;
+};
+
+struct Row {
+  void Add(const TimingCell& cell, const TimingSum& more) {
+    sum.Merge(more);
+    // Each call is weighed with the size of its own group.
+    const std::optional<double> factor = BusBandwidthFactor(cell.op, cell.group_size);
+    has_formula &= factor.has_value();
+    bus_bytes += factor.value_or(0) * static_cast<double>(more.bytes);
+  }
+
+  TimingSum sum;
+  double bus_bytes = 0;
+  bool has_formula = true;
+};
+
+RowKey KeyOf(const TimingCell& cell, const v1::GetTimingsRequest& request, const Roster& roster) {
+  RowKey key = {cell.op};
+  for (const int by : request.by()) {
+    if (by == v1::TIMING_KEY_LABEL) key.label = cell.label;
+    if (by == v1::TIMING_KEY_GROUP) key.group = cell.group;
+    if (by == v1::TIMING_KEY_SIZE) key.size = cell.size_class;
+    if (by == v1::TIMING_KEY_HOST) key.host_first_rank = roster.HostOf(cell.rank)->first_rank();
+    if (by == v1::TIMING_KEY_RANK) key.rank = cell.rank;
+  }
+  return key;
+}
+
+v1::Timing ToTiming(const RowKey& key, const Row& row, const Roster& roster) {
+  v1::Timing timing;
+  timing.set_op(key.op);
+  if (key.label) timing.set_label(*key.label);
+  if (key.group) timing.set_group(*key.group);
+  if (key.size) timing.set_size(*key.size);
+  if (key.host_first_rank) timing.set_host(roster.HostOf(*key.host_first_rank)->name());
+  if (key.rank) timing.set_rank(*key.rank);
+
+  const Histogram& durations = row.sum.durations;
+  timing.set_count(durations.count());
+  timing.set_bytes(row.sum.bytes);
+  *timing.mutable_total() = ToProto(absl::Nanoseconds(durations.sum()));
+  *timing.mutable_p50() = ToProto(absl::Nanoseconds(durations.Percentile(0.5)));
+  *timing.mutable_p99() = ToProto(absl::Nanoseconds(durations.Percentile(0.99)));
+  if (durations.sum() > 0) {
+    const auto total_ns = static_cast<double>(durations.sum());  // A byte a nanosecond is 1 GB/s.
+    timing.set_algbw_gbytes_per_s(static_cast<double>(row.sum.bytes) / total_ns);
+    if (row.has_formula) timing.set_busbw_gbytes_per_s(row.bus_bytes / total_ns);
+  }
+  return timing;
+}
+
+absl::Status CheckRequest(const v1::GetTimingsRequest& request) {
+  for (const int by : request.by()) {
+    if (by == v1::TIMING_KEY_UNSPECIFIED || !v1::TimingKey_IsValid(by)) {
+      return absl::InvalidArgumentError(StrCat("timings cannot be split by key ", by));
+    }
+  }
+  const v1::StepRange& steps = request.steps();
+  if (steps.begin() < 0 || (steps.has_end() && steps.end() < steps.begin())) {
+    return absl::InvalidArgumentError(StrCat("the steps ", steps.begin(), ":",
+                                             steps.has_end() ? StrCat(steps.end()) : "",
+                                             " must satisfy 0 <= A <= B"));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<v1::GetTimingsResponse> TabulateTimings(const TimingStore& store,
+                                                       const Roster& roster,
+                                                       const v1::GetTimingsRequest& request,
+                                                       absl::Time now) {
+  MUSTER_RETURN_IF_ERROR(CheckRequest(request));
+  MUSTER_ASSIGN_OR_RETURN(const RankFilter filter, roster.ParseFilter(request.where()));
+  v1::GetTimingsResponse response;
+
+  std::map<RowKey, Row> rows;
+  const auto add = [&](const TimingCell& cell, const TimingSum& sum) {
+    if (roster.Matches(filter, cell.rank)) rows[KeyOf(cell, request, roster)].Add(cell, sum);
+  };
+  if (request.has_steps()) {
+    const v1::StepRange& steps = request.steps();
+    store.ForEachInSteps(steps.begin(), steps.has_end() ? steps.end() : INT64_MAX, add);
+    const int64_t complete_from = store.totals().series_complete_from_step();
+    if (steps.begin() < complete_from) response.set_complete_from_step(complete_from);
+  } else {
+    store.ForEachSum(add);
+  }
+  for (const auto& [key, row] : rows) *response.add_timings() = ToTiming(key, row, roster);
+
+  for (const auto& [rank, count] : store.totals().dropped()) {
+    if (roster.Matches(filter, rank)) response.set_dropped(response.dropped() + count);
+  }
+  for (int rank = 0; rank < roster.layout().world(); ++rank) {
+    const v1::RankState state = roster.StateOf(rank, now);
+    const bool missing = state == v1::RANK_STATE_DEAD || state == v1::RANK_STATE_FROZEN ||
+                         state == v1::RANK_STATE_UNREACHABLE;
+    if (missing && roster.Matches(filter, rank)) response.add_missing(rank);
+  }
+  return response;
+}
+
+}  // namespace muster::server

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+
+#include <absl/status/statusor.h>
+
+#include "server/storage/records.h"
+
+struct sqlite3;
+struct sqlite3_stmt;
+
+namespace muster::server {
+
+// A job's records, in SQLite. It uses a rollback journal, since the folder may be on NFS, where a
+// write-ahead log's shared memory does not work.
+class Database {
+ public:
+  // Raise this with any change that an older musterd would misread, and migrate in Open.
+  static constexpr int kSchemaVersion = 1;
+
+  enum class Access { kRead, kWrite };
+
+  // With kWrite, makes the file if there is none. Refuses a file that is not Muster's or is newer.
+  static absl::StatusOr<Database> Open(const std::filesystem::path& path, Access access);
+
+  absl::StatusOr<Records> Load();
+  // Durable when it returns.
+  absl::Status Commit(const Changes& changes);
+
+ private:
+  struct Close {
+    void operator()(sqlite3* connection) const;
+    void operator()(sqlite3_stmt* statement) const;
+  };
+  using Statement = std::unique_ptr<sqlite3_stmt, Close>;
+
+  Database(std::filesystem::path path, sqlite3* connection)
+      : path_(std::move(path)), connection_(connection) {}
+
+  absl::Status LastError() const;
+  absl::Status Execute(const std::string& sql);
+  absl::StatusOr<Statement> Prepare(const char* sql);
+  absl::StatusOr<int> QueryNumber(const char* sql);
+  absl::Status CheckSchema(Access access);
+  absl::Status Apply(const Changes& changes);
+
+  std::filesystem::path path_;
+  std::unique_ptr<sqlite3, Close> connection_;
+  bool has_schema_ = false;
+};
+
+}  // namespace muster::server
