@@ -1,0 +1,46 @@
+// What each command but `run` does, once its flags have been read.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/cli/answer.h"
+#include "control/options.h"
+
+namespace muster::cli {
+
+// The flags of all commands. Each reads its own.
+struct Arguments {
+  JobOptions job;
+  OutputOptions output;
+  LayoutSpec layout;
+  bool wait = false;
+  int rank = 0;
+  int64_t last = 0;
+  std::vector<std::string> groups;
+  std::vector<std::string> where;
+  std::vector<std::string> by;
+  std::vector<std::string> ops;
+  std::optional<std::string> step_range;
+  int64_t window_steps = 0;
+  double window_seconds = 0;
+  int64_t every = 0;
+};
+
+using Command = absl::Status (*)(client::Client&, const Arguments&);
+
+absl::Status Plan(client::Client& client, const Arguments& arguments);
+absl::Status Status(client::Client& client, const Arguments& arguments);
+absl::Status Ranks(client::Client& client, const Arguments& arguments);
+absl::Status Rank(client::Client& client, const Arguments& arguments);
+absl::Status Topology(client::Client& client, const Arguments& arguments);
+absl::Status ProfileOn(client::Client& client, const Arguments& arguments);
+absl::Status ProfileOff(client::Client& client, const Arguments& arguments);
+absl::Status ProfileShow(client::Client& client, const Arguments& arguments);
+absl::Status ProfileReset(client::Client& client, const Arguments& arguments);
+absl::Status Timings(client::Client& client, const Arguments& arguments);
+absl::Status Steps(client::Client& client, const Arguments& arguments);
+absl::Status Stop(client::Client& client, const Arguments& arguments);
+
+}  // namespace muster::cli

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "control/options.h"
+
+namespace muster::cli {
+
+struct RunRequest {
+  JobOptions job;
+  LayoutSpec layout;
+  int num_workers = 1;
+  std::vector<std::string> daemon_flags;  // All but --job and --world.
+  std::vector<std::string> agent_flags;   // All but --job and --nproc, with the command last.
+};
+
+// `muster run`: a daemon and this host's agent, as children. Returns the agent's exit status.
+int Run(const RunRequest& request);
+
+}  // namespace muster::cli

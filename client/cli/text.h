@@ -1,0 +1,24 @@
+// Answers for people.
+#pragma once
+
+#include <string>
+
+#include <absl/types/span.h>
+
+#include "client/cli/fields.h"
+
+namespace muster::cli {
+
+std::string ToText(const v1::GetStatusResponse& status);
+std::string ToText(const v1::ListRanksResponse& ranks);
+std::string ToText(const v1::GetRankResponse& rank);
+std::string ToText(const v1::GetTopologyResponse& topology);
+std::string ToText(const ProfileReport& report);
+std::string ToText(const v1::GetTimingsResponse& timings);
+std::string ToText(const v1::ListStepsResponse& steps);
+std::string ToText(const v1::StopResponse& stopped);
+
+// "rank 3", or "ranks 0-3, 8".
+std::string DescribeRanks(absl::Span<const int> ranks);
+
+}  // namespace muster::cli

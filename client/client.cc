@@ -1,0 +1,192 @@
+#include "client/client.h"
+
+#include <absl/time/clock.h>
+
+#include <muster/status.h>
+
+#include "client/local_daemon.h"
+#include "common/text.h"
+#include "control/channel.h"
+#include "muster/v1/job.grpc.pb.h"
+
+namespace muster::client {
+namespace {
+
+using Stub = v1::JobService::Stub;
+
+constexpr absl::Duration kPollInterval = absl::Milliseconds(20);
+// How long a daemon may be expected to take to start answering, or to exit.
+constexpr absl::Duration kChangeover = absl::Seconds(2);
+
+}  // namespace
+
+bool HasEnded(v1::JobState state) {
+  return state == v1::JOB_STATE_FINISHED || state == v1::JOB_STATE_FAILED;
+}
+
+class Client::Connection {
+ public:
+  static absl::StatusOr<std::unique_ptr<Connection>> Open(const absl::StatusOr<ConnectInfo>& info,
+                                                          std::optional<Process> reader = {}) {
+    if (!info.ok()) return info.status();
+    MUSTER_ASSIGN_OR_RETURN(const auto channel, OpenChannel(*info));
+    return std::make_unique<Connection>(*info, channel, std::move(reader));
+  }
+
+  Connection(ConnectInfo info, const std::shared_ptr<grpc::Channel>& channel,
+             std::optional<Process> reader)
+      : info_(std::move(info)), stub_(channel), reader_(std::move(reader)) {}
+
+  template <typename Request, typename Response>
+  absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                             Response*),
+                                const Request& request, absl::Duration timeout) {
+    Response response;
+    const grpc::Status status = (stub_.*method)(NewContext(timeout).get(), request, &response);
+    if (!status.ok()) return ExplainCall(status, info_);
+    return response;
+  }
+
+  template <typename Request, typename Response>
+  absl::StatusOr<Response> Call(std::unique_ptr<grpc::ClientReader<Response>> (Stub::*method)(
+                                    grpc::ClientContext*, const Request&),
+                                const Request& request, absl::Duration timeout) {
+    const auto context = NewContext(timeout);
+    const auto pieces = (stub_.*method)(context.get(), request);
+    Response whole;
+    for (Response piece; pieces->Read(&piece);) whole.MergeFrom(piece);
+    if (const grpc::Status status = pieces->Finish(); !status.ok())
+      return ExplainCall(status, info_);
+    return whole;
+  }
+
+ private:
+  std::unique_ptr<grpc::ClientContext> NewContext(absl::Duration timeout) const {
+    auto context = std::make_unique<grpc::ClientContext>();
+    context->AddMetadata(kAuthorizationKey, AuthorizationFor(info_.token));
+    context->set_deadline(absl::ToChronoTime(absl::Now() + std::max(timeout, kChangeover)));
+    return context;
+  }
+
+  ConnectInfo info_;
+  Stub stub_;
+  std::optional<Process> reader_;  // The read-only daemon, if that is who answers.
+};
+
+Client::Client(JobFolder folder, absl::Duration timeout)
+    : folder_(std::move(folder)), timeout_(timeout) {}
+
+Client::~Client() = default;
+
+absl::Status Client::Connect() {
+  absl::StatusOr<std::unique_ptr<Connection>> connection =
+      Connection::Open(folder_.ReadConnectInfo());
+  // Not every file system shows one host another's locks, so the daemon is asked all the same.
+  if (folder_.has_database() && !folder_.IsLocked() &&
+      !(connection.ok() &&
+        (*connection)->Call(&Stub::GetStatus, v1::GetStatusRequest(), kChangeover).ok())) {
+    MUSTER_ASSIGN_OR_RETURN(LocalDaemon reader, LocalDaemon::Start(folder_, {"--read-only"},
+                                                                   LocalDaemon::Errors::kInStatus));
+    connection = Connection::Open(reader.connect_info, std::move(reader.process));
+  }
+  if (absl::IsNotFound(connection.status())) {
+    return absl::UnavailableError(
+        StrCat("no daemon and no job in ", folder_.path().string(),
+               ": start one with musterd or `muster run`, or pass --job"));
+  }
+  MUSTER_ASSIGN_OR_RETURN(connection_, std::move(connection));
+  return absl::OkStatus();
+}
+
+template <typename Method, typename Request>
+auto Client::Call(Method method, const Request& request) {
+  const auto attempt = [&]() -> decltype(connection_->Call(method, request, timeout_)) {
+    if (connection_ == nullptr) MUSTER_RETURN_IF_ERROR(Connect());
+    return connection_->Call(method, request, timeout_);
+  };
+  // In the folder itself, silence may mean no more than that a daemon is coming or going.
+  for (const absl::Time deadline = absl::Now() + kChangeover;; absl::SleepFor(kPollInterval)) {
+    auto response = attempt();
+    if (!absl::IsUnavailable(response.status())) return response;
+    connection_.reset();
+    if (absl::Now() >= deadline || !(folder_.has_database() || folder_.IsLocked())) return response;
+  }
+}
+
+absl::StatusOr<v1::GetStatusResponse> Client::GetStatus() {
+  return Call(&Stub::GetStatus, v1::GetStatusRequest());
+}
+
+absl::StatusOr<v1::ListRanksResponse> Client::ListRanks(const v1::ListRanksRequest& request) {
+  return Call(&Stub::ListRanks, request);
+}
+
+absl::StatusOr<v1::GetRankResponse> Client::GetRank(const v1::GetRankRequest& request) {
+  return Call(&Stub::GetRank, request);
+}
+
+absl::StatusOr<v1::GetTopologyResponse> Client::GetTopology(const v1::GetTopologyRequest& request) {
+  return Call(&Stub::GetTopology, request);
+}
+
+absl::StatusOr<v1::SetProfilingResponse> Client::SetProfiling(
+    const v1::SetProfilingRequest& request) {
+  return Call(&Stub::SetProfiling, request);
+}
+
+absl::StatusOr<v1::GetProfilingResponse> Client::GetProfiling(
+    const v1::GetProfilingRequest& request) {
+  return Call(&Stub::GetProfiling, request);
+}
+
+absl::StatusOr<v1::GetTimingsResponse> Client::GetTimings(const v1::GetTimingsRequest& request) {
+  return Call(&Stub::GetTimings, request);
+}
+
+absl::StatusOr<v1::ResetTimingsResponse> Client::ResetTimings() {
+  return Call(&Stub::ResetTimings, v1::ResetTimingsRequest());
+}
+
+absl::StatusOr<v1::ListStepsResponse> Client::ListSteps(const v1::ListStepsRequest& request) {
+  return Call(&Stub::ListSteps, request);
+}
+
+absl::StatusOr<v1::StopResponse> Client::Stop() {
+  MUSTER_ASSIGN_OR_RETURN(v1::StopResponse response, Call(&Stub::Stop, v1::StopRequest()));
+  const absl::Time deadline = absl::Now() + 2 * kChangeover;
+  while (folder_.IsLocked() && absl::Now() < deadline) absl::SleepFor(kPollInterval);
+  return response;
+}
+
+absl::StatusOr<v1::GetStatusResponse> Client::WaitUntilRunning() {
+  const absl::Time start = absl::Now();
+  while (true) {
+    absl::StatusOr<v1::GetStatusResponse> status = GetStatus();
+    const absl::Duration waited = absl::Now() - start;
+    if (waited >= timeout_) return status;
+    const bool live = status.ok() && !status->read_only();
+    if (live && (status->state() == v1::JOB_STATE_RUNNING || HasEnded(status->state())))
+      return status;
+    if (!live) {
+      // The folder may still show the job before, while the new one's daemon is starting.
+      const bool answered =
+          status.ok() ? HasEnded(status->state()) : !absl::IsUnavailable(status.status());
+      if (answered && waited >= kChangeover) return status;
+      connection_.reset();
+    }
+    absl::SleepFor(status.ok() && !live ? 10 * kPollInterval : kPollInterval);
+  }
+}
+
+absl::StatusOr<v1::GetProfilingResponse> Client::WaitUntilApplied() {
+  v1::GetProfilingRequest brief;
+  brief.set_missing_only(true);
+  for (const absl::Time deadline = absl::Now() + timeout_; absl::Now() < deadline;
+       absl::SleepFor(kPollInterval)) {
+    MUSTER_ASSIGN_OR_RETURN(const v1::GetProfilingResponse state, GetProfiling(brief));
+    if (state.missing().empty() || state.job_ended()) break;
+  }
+  return GetProfiling({});
+}
+
+}  // namespace muster::client

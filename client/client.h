@@ -1,0 +1,57 @@
+// The C++ client for muster.v1.JobService.
+#pragma once
+
+#include <memory>
+
+#include <absl/status/statusor.h>
+#include <absl/time/time.h>
+
+#include "control/job_folder.h"
+#include "muster/v1/job.pb.h"
+
+namespace muster::client {
+
+// Talks to the daemon that a job's folder names. If that is gone and the folder holds its record, a
+// read-only musterd is started to answer from that, and lives as long as this does. Streamed
+// answers come back merged. For one thread at a time.
+class Client {
+ public:
+  // `timeout` limits each call, and each wait.
+  Client(JobFolder folder, absl::Duration timeout);
+  ~Client();
+
+  // job.proto has the contracts of these.
+  absl::StatusOr<v1::GetStatusResponse> GetStatus();
+  absl::StatusOr<v1::ListRanksResponse> ListRanks(const v1::ListRanksRequest& request);
+  absl::StatusOr<v1::GetRankResponse> GetRank(const v1::GetRankRequest& request);
+  absl::StatusOr<v1::GetTopologyResponse> GetTopology(const v1::GetTopologyRequest& request);
+  absl::StatusOr<v1::SetProfilingResponse> SetProfiling(const v1::SetProfilingRequest& request);
+  absl::StatusOr<v1::GetProfilingResponse> GetProfiling(const v1::GetProfilingRequest& request);
+  absl::StatusOr<v1::GetTimingsResponse> GetTimings(const v1::GetTimingsRequest& request);
+  absl::StatusOr<v1::ResetTimingsResponse> ResetTimings();
+  absl::StatusOr<v1::ListStepsResponse> ListSteps(const v1::ListStepsRequest& request);
+  // Also waits a moment for the daemon to let go of the folder, so that a new job can start there.
+  absl::StatusOr<v1::StopResponse> Stop();
+
+  // These two return the latest state when time runs out. The caller can tell from that.
+
+  // Waits for a daemon, and then until its job is running or has ended.
+  absl::StatusOr<v1::GetStatusResponse> WaitUntilRunning();
+  // Waits until every rank has applied the current selection, or the job has ended.
+  absl::StatusOr<v1::GetProfilingResponse> WaitUntilApplied();
+
+ private:
+  class Connection;
+
+  absl::Status Connect();
+  template <typename Method, typename Request>
+  auto Call(Method method, const Request& request);
+
+  JobFolder folder_;
+  absl::Duration timeout_;
+  std::unique_ptr<Connection> connection_;
+};
+
+bool HasEnded(v1::JobState state);
+
+}  // namespace muster::client

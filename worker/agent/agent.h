@@ -1,0 +1,21 @@
+// muster-worker, from start-up to exit.
+#pragma once
+
+#include <absl/status/status.h>
+
+#include "control/options.h"
+
+namespace muster::agent {
+
+struct Outcome {
+  absl::Status status;  // OK if the job finished.
+  int signal = 0;       // The one that told the agent to exit, if any did.
+};
+
+// Joins the job, and runs this host's workers until it ends.
+Outcome RunAgent(const JobOptions& job, const AgentOptions& options);
+
+// Makes the checks that RunAgent makes before it joins.
+absl::Status CheckAgent(const JobOptions& job, const AgentOptions& options);
+
+}  // namespace muster::agent

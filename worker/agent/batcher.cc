@@ -1,0 +1,119 @@
+#include "worker/agent/batcher.h"
+
+namespace muster::agent {
+namespace {
+
+// What may wait for the daemon.
+constexpr size_t kMaxOps = 1 << 16;
+constexpr size_t kMaxSums = 1 << 16;
+constexpr size_t kMaxSingles = 1 << 18;
+constexpr size_t kMaxSteps = 1 << 16;
+
+// A batch takes more of each kind until it has this much of it, which keeps it far below gRPC's 4
+// MB.
+constexpr size_t kBytesPerKind = size_t{512} * 1024;
+
+}  // namespace
+
+void Batcher::AddName(const std::string& name) {
+  if (!name.empty() && names_.size() < 4 * kMaxNames) names_.insert(name);
+}
+
+void Batcher::AddTiming(int rank, const v1::Op& op, const TimingRecord& record) {
+  const uint32_t index = IndexOf(op);
+  const SumKey key = {rank, index, SizeClassOf(record.bytes)};
+  if (index == kMaxOps || (sums_.size() == kMaxSums && !sums_.contains(key))) {
+    AddDropped(rank, 1);
+    return;
+  }
+  sums_[key].Add(record.bytes, record.duration_ns);
+  singles_.push_back({rank, index, record});
+  if (singles_.size() <= kMaxSingles) return;
+  const int64_t lost_step = std::min(singles_.front().record.step, INT64_MAX - 1);
+  singles_complete_from_step_ = std::max(singles_complete_from_step_, lost_step + 1);
+  singles_.pop_front();
+}
+
+void Batcher::AddDropped(int rank, uint64_t count) {
+  if (count > 0) dropped_[rank] += count;
+}
+
+void Batcher::AddStep(int rank, const StepRecord& record) {
+  StepSummary& summary = steps_[record.step];
+  summary.durations.Add(record.duration_ns);
+  if (record.has_loss != 0) summary.OfferLoss(record.loss, rank);
+  if (steps_.size() > kMaxSteps) steps_.erase(steps_.begin());
+}
+
+std::optional<v1::Batch> Batcher::Next() {
+  const bool resend = std::exchange(resend_, false);
+  if (in_flight_) return resend ? in_flight_ : std::nullopt;
+  if (!has_news()) return std::nullopt;
+
+  v1::Batch& batch = in_flight_.emplace();
+  batch.set_sequence(++sequence_);
+  for (const std::string& name : std::exchange(names_, {})) batch.add_names(name);
+  for (const auto& [rank, count] : std::exchange(dropped_, {})) {
+    (*batch.mutable_dropped())[rank] = count;
+  }
+  MoveSums(batch);
+  MoveSingles(batch);
+  for (size_t bytes = 0; !steps_.empty() && bytes < kBytesPerKind; steps_.erase(steps_.begin())) {
+    const auto& [step, summary] = *steps_.begin();
+    bytes += (*batch.add_steps() = summary.ToMessage(step)).ByteSizeLong();
+  }
+  return batch;
+}
+
+void Batcher::OnStored(uint64_t sequence) {
+  if (in_flight_ && in_flight_->sequence() <= sequence) in_flight_.reset();
+}
+
+bool Batcher::has_news() const {
+  return !names_.empty() || !sums_.empty() || !singles_.empty() || !dropped_.empty() ||
+         !steps_.empty();
+}
+
+// kMaxOps if there is no room for another.
+uint32_t Batcher::IndexOf(const v1::Op& op) {
+  std::string key = op.SerializeAsString();
+  if (const auto known = op_indices_.find(key); known != op_indices_.end()) return known->second;
+  if (ops_.size() == kMaxOps) return kMaxOps;
+  ops_.push_back(op);
+  return op_indices_[std::move(key)] = static_cast<uint32_t>(ops_.size() - 1);
+}
+
+void Batcher::MoveSums(v1::Batch& batch) {
+  for (size_t bytes = 0; !sums_.empty() && bytes < kBytesPerKind; sums_.erase(sums_.begin())) {
+    const auto& [key, sum] = *sums_.begin();
+    const auto [rank, op, size_class] = key;
+    v1::TimingSum& proto = *batch.add_sums();
+    proto.set_rank(rank);
+    *proto.mutable_op() = ops_[op];
+    proto.set_size_class(size_class);
+    sum.CopyTo(proto);
+    bytes += proto.ByteSizeLong();
+  }
+}
+
+void Batcher::MoveSingles(v1::Batch& batch) {
+  constexpr size_t kBytesPerTiming = 16;
+  batch.set_series_complete_from_step(std::exchange(singles_complete_from_step_, 0));
+  std::map<std::pair<int, uint32_t>, v1::TimingSeries*> by_rank_and_op;
+  for (size_t bytes = 0; !singles_.empty() && bytes < kBytesPerKind; singles_.pop_front()) {
+    const auto& [rank, op, record] = singles_.front();
+    v1::TimingSeries*& series = by_rank_and_op[{rank, op}];
+    if (series == nullptr) {
+      series = batch.add_series();
+      series->set_rank(rank);
+      *series->mutable_op() = ops_[op];
+      bytes += series->ByteSizeLong();
+    }
+    series->add_steps(record.step);
+    series->add_bytes(record.bytes);
+    series->add_durations_ns(record.duration_ns);
+    bytes += kBytesPerTiming;
+  }
+}
+
+}  // namespace muster::agent

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <set>
+
+#include "common/page.h"
+#include "control/measurements.h"
+
+namespace muster::agent {
+
+// Gathers the workers' measurements into batches, and keeps each until the daemon has stored it.
+// While the daemon is away the sums go on growing in place, so memory stays bounded and no count
+// is lost. Single timings and steps give way, oldest first.
+class Batcher {
+ public:
+  void AddName(const std::string& name);
+  void AddTiming(int rank, const v1::Op& op, const TimingRecord& record);
+  void AddDropped(int rank, uint64_t count);
+  void AddStep(int rank, const StepRecord& record);
+
+  // The batch to send now: the unacknowledged one if it must go again, or else a new one if none is
+  // on its way and there is something to tell.
+  std::optional<v1::Batch> Next();
+  void OnStored(uint64_t sequence);
+  void OnReconnected() { resend_ = true; }
+
+  // Everything has been handed out since the latest reconnection.
+  bool all_sent() const { return !has_news() && !(in_flight_ && resend_); }
+  bool all_stored() const { return !has_news() && !in_flight_; }
+
+ private:
+  using SumKey = std::tuple<int, uint32_t, uint64_t>;  // Rank, index into ops_, size class.
+  struct SingleTiming {
+    int rank;
+    uint32_t op;
+    TimingRecord record;
+  };
+
+  bool has_news() const;
+  uint32_t IndexOf(const v1::Op& op);
+  void MoveSums(v1::Batch& batch);
+  void MoveSingles(v1::Batch& batch);
+
+  std::vector<v1::Op> ops_;
+  std::map<std::string, uint32_t> op_indices_;  // By serialised op.
+
+  std::set<std::string> names_;
+  std::map<SumKey, TimingSum> sums_;
+  std::deque<SingleTiming> singles_;
+  int64_t singles_complete_from_step_ = 0;
+  std::map<int, uint64_t> dropped_;
+  std::map<int64_t, StepSummary> steps_;
+
+  uint64_t sequence_ = 0;
+  std::optional<v1::Batch> in_flight_;
+  bool resend_ = false;
+};
+
+}  // namespace muster::agent

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "common/layout.h"
+#include "muster/v1/agent.pb.h"
+
+namespace muster::agent {
+
+// How an agent's workers find it.
+struct AgentAddress {
+  std::string id;
+  std::string socket;
+  std::string job_folder;
+};
+
+// What a worker gets on top of the agent's own environment: torchrun's variables, and Muster's.
+std::map<std::string, std::string> WorkerEnvironment(const v1::Directive& directive,
+                                                     const Layout& layout, int local_rank,
+                                                     int num_workers, const AgentAddress& agent);
+
+}  // namespace muster::agent

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "muster/v1/types.pb.h"
+
+namespace muster::agent {
+
+// The GPUs that a child of this process would see, in its order. Empty on a machine with no driver
+// or no GPU, and an error if there is a driver that fails. It asks the driver through dlopen and
+// makes no context, so it needs no toolkit and takes no GPU memory.
+absl::StatusOr<std::vector<v1::Device>> VisibleGpus();
+
+}  // namespace muster::agent

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <filesystem>
+
+#include <absl/status/statusor.h>
+
+#include "common/unique_fd.h"
+#include "control/job_folder.h"
+
+namespace muster::agent {
+
+// The place on this machine for one agent's socket. It is private to the user, and its path is
+// short enough for a socket whatever the job's folder is called. Removed when this goes.
+class HostDirectory {
+ public:
+  // AlreadyExists if this machine has an agent with the same job and host name.
+  static absl::StatusOr<HostDirectory> Claim(const JobFolder& folder, const std::string& host);
+
+  HostDirectory(HostDirectory&&) = default;
+  ~HostDirectory();
+
+  const std::filesystem::path& path() const { return path_; }
+  std::string socket() const { return path_ / "agent.sock"; }
+
+ private:
+  HostDirectory(std::filesystem::path path, UniqueFd lock)
+      : path_(std::move(path)), lock_(std::move(lock)) {}
+
+  std::filesystem::path path_;
+  UniqueFd lock_;
+};
+
+}  // namespace muster::agent

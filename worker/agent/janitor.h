@@ -1,0 +1,42 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <filesystem>
+#include <string>
+
+#include <absl/status/statusor.h>
+
+#include "common/unique_fd.h"
+
+namespace muster::agent {
+
+// Every worker has this variable, set to its agent's id.
+inline constexpr char kAgentIdVariable[] = "MUSTER_AGENT_ID";
+
+// A small process that cleans up after the agent, even after SIGKILL. The kernel kills the workers
+// then, but not what they have started. So once its pipe closes, the janitor kills the workers'
+// process groups and whatever else has inherited the agent's id, and removes the host directory.
+class Janitor {
+ public:
+  // Call it before there is a second thread.
+  static absl::StatusOr<Janitor> Start(const std::string& agent_id,
+                                       const std::filesystem::path& directory);
+
+  Janitor(Janitor&&) = default;
+  // Waits for the cleaning.
+  ~Janitor();
+
+  void Watch(pid_t group) const { Tell(group); }
+  // For a group that is gone, whose id may be given to another.
+  void Forget(pid_t group) const { Tell(-group); }
+
+ private:
+  Janitor(pid_t pid, UniqueFd pipe) : pid_(pid), pipe_(std::move(pipe)) {}
+  void Tell(pid_t word) const;
+
+  pid_t pid_;
+  UniqueFd pipe_;
+};
+
+}  // namespace muster::agent

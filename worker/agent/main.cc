@@ -1,0 +1,30 @@
+#include <csignal>
+
+#include <CLI/CLI.hpp>
+
+#include "control/flags.h"
+#include "control/log.h"
+#include "worker/agent/agent.h"
+
+int main(int argc, char** argv) {
+  using namespace muster;  // NOLINT(google-build-using-namespace)
+  constexpr char kProgram[] = "muster-worker";
+  CLI::App app("Runs one host's workers: the COMMAND after --, or the built-in trainer.", kProgram);
+  app.footer("Example:\n  muster-worker --nproc 8 -- python train.py");
+  JobOptions job;
+  AgentOptions options;
+  bool check_only = false;
+  AddJobFlag(app, job);
+  AddTimeoutFlag(app, job);
+  AddAgentFlags(app, options);
+  app.add_flag("--check", check_only, "Check the flags, the files and the GPUs, and join no job");
+  if (const std::optional<int> status = ParseFlags(app, argc, argv, &options.command))
+    return *status;
+
+  InitLogging(kProgram);
+  std::signal(SIGPIPE, SIG_IGN);
+  if (check_only) return ReportOutcome(kProgram, agent::CheckAgent(job, options));
+  const agent::Outcome outcome = agent::RunAgent(job, options);
+  const int status = ReportOutcome(kProgram, outcome.status);
+  return status != kExitDone && outcome.signal != 0 ? 128 + outcome.signal : status;
+}

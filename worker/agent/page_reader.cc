@@ -1,0 +1,76 @@
+#include "worker/agent/page_reader.h"
+
+#include "common/text.h"
+
+namespace muster::agent {
+
+void PageReader::Read(Clock::time_point now, v1::WorkerStatus& status, Batcher& batcher) {
+  if (const uint64_t beat = page_->heartbeat.load(); beat != std::exchange(heartbeat_, beat)) {
+    heartbeat_changed_ = now;
+  }
+  // Read before the timings, so that those made under the selection before it are all seen with it.
+  if (const std::optional<AppliedSelection> applied = page_->applied.Read()) {
+    status.set_applied_revision(applied->revision);
+    status.set_applied_step(applied->step);
+  }
+  status.set_step(page_->step.load());
+  LearnNames(batcher);
+  page_->timings.Drain([&](const TimingRecord& record) {
+    batcher.AddTiming(rank_, OpOf(record.identity, batcher), record);
+    ++num_recorded_;
+  });
+  DropUpTo(page_->num_dropped.load(), batcher);
+  ReadSteps(status, batcher);
+
+  const uint64_t latest = page_->num_notes.load() - 1;
+  if (const std::optional<OpNote> note = page_->notes[latest % page_->notes.size()].Read()) {
+    v1::IssuedOp& issued = *status.mutable_last_op();
+    *issued.mutable_op() = OpOf(note->identity, batcher);
+    issued.set_step(note->step);
+    issued.set_sequence(note->sequence);
+  }
+}
+
+void PageReader::Close(Batcher& batcher) {
+  DropUpTo(std::max(page_->num_selected.load(), num_recorded_) - num_recorded_, batcher);
+}
+
+void PageReader::LearnNames(Batcher& batcher) {
+  const size_t count = std::min<size_t>(page_->num_names.load(), kMaxNames);
+  while (names_.size() < count) {
+    const Name name = page_->names[names_.size()];
+    batcher.AddName(names_.emplace_back(Printable(name.view())));
+  }
+}
+
+v1::Op PageReader::OpOf(const OpIdentity& identity, Batcher& batcher) {
+  LearnNames(batcher);
+  const auto name = [&](NameId id) { return id < names_.size() ? names_[id] : "?"; };
+  v1::Op op;
+  op.set_name(name(identity.op));
+  op.set_label(name(identity.label));
+  op.set_group(name(identity.group));
+  op.set_group_size(std::clamp(identity.group_size, 0, kMaxWorldSize));
+  return op;
+}
+
+void PageReader::ReadSteps(v1::WorkerStatus& status, Batcher& batcher) {
+  constexpr size_t kRecentSteps = 15;
+  page_->steps.Drain([&](const StepRecord& record) {
+    if (record.has_loss != 0) status.set_loss(record.loss);
+    if (record.step >= 0) batcher.AddStep(rank_, record);
+    recent_step_ns_.push_back(std::max<uint64_t>(record.duration_ns, 1));
+    if (recent_step_ns_.size() > kRecentSteps) recent_step_ns_.pop_front();
+  });
+  if (recent_step_ns_.empty()) return;
+  std::vector<uint64_t> sorted(recent_step_ns_.begin(), recent_step_ns_.end());
+  std::ranges::sort(sorted);
+  // The lower median: a first step is often slow, and guessing too fast a rate is the safe side.
+  status.set_step_ns(sorted[(sorted.size() - 1) / 2]);
+}
+
+void PageReader::DropUpTo(uint64_t total, Batcher& batcher) {
+  if (total > num_dropped_) batcher.AddDropped(rank_, total - std::exchange(num_dropped_, total));
+}
+
+}  // namespace muster::agent

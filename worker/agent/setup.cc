@@ -1,0 +1,93 @@
+#include "worker/agent/setup.h"
+
+#include <unistd.h>
+
+#include "common/errors.h"
+#include "control/convert.h"
+#include "control/network.h"
+#include "control/process.h"
+#include "worker/agent/gpus.h"
+
+namespace muster::agent {
+namespace {
+
+namespace fs = std::filesystem;
+
+absl::Status CheckData(const std::string& path) {
+  const auto refuse = [&](std::string_view why) {
+    return absl::InvalidArgumentError(StrCat("the data file '", path, "' ", why));
+  };
+  std::error_code error;
+  if (access(path.c_str(), R_OK) != 0) return refuse(SystemError("cannot be read").message());
+  if (!fs::is_regular_file(path, error)) return refuse("is not a regular file");
+  return fs::file_size(path, error) == 0 ? refuse("is empty") : absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<std::string>> ChooseCommand(const AgentOptions& options) {
+  std::vector<std::string> command = options.command;
+  if (!command.empty() && (options.data || options.steps)) {
+    return absl::InvalidArgumentError(StrCat(options.data ? "--data" : "--steps",
+                                             " is for the built-in trainer, not for a COMMAND"));
+  }
+  if (command.empty()) {
+    command = {ShippedProgram("libexec/muster-trainer"), "--steps",
+               std::to_string(options.steps.value_or(0))};
+    if (options.data) {
+      MUSTER_RETURN_IF_ERROR(CheckData(*options.data));
+      command.insert(command.end(), {"--data", *options.data});
+    }
+  }
+  MUSTER_RETURN_IF_ERROR(FindCommand(command[0]).status());
+  return command;
+}
+
+absl::Status ChooseDevices(const AgentOptions& options, Setup& setup) {
+  std::vector<v1::Device> gpus;
+  if (options.device != "cpu") {
+    MUSTER_ASSIGN_OR_RETURN(gpus, VisibleGpus());
+  }
+  const int num_workers = options.nproc.value_or(std::max(static_cast<int>(gpus.size()), 1));
+  if (gpus.empty() && options.device != "cuda") {
+    for (int i = 0; i < num_workers; ++i) setup.host.add_devices()->set_name("cpu");
+    return absl::OkStatus();
+  }
+  if (num_workers > std::ssize(gpus)) {
+    return absl::InvalidArgumentError(StrCat(Plural(num_workers, "worker"), " cannot share ",
+                                             Plural(std::ssize(gpus), "visible GPU"),
+                                             "; lower --nproc, or pass --device cpu"));
+  }
+  setup.device = DeviceKind::kCuda;
+  setup.host.mutable_devices()->Assign(gpus.begin(), gpus.begin() + num_workers);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::string HostNameOf(const AgentOptions& options) {
+  return options.host.empty() ? LocalHostName() : options.host;
+}
+
+absl::StatusOr<Setup> Prepare(const AgentOptions& options) {
+  Setup setup;
+  for (const std::string& text : {HostNameOf(options), options.location}) {
+    MUSTER_RETURN_IF_ERROR(CheckLabel(text));
+  }
+  setup.host.set_name(HostNameOf(options));
+  setup.host.set_location(options.location);
+  if (!options.address.empty()) {
+    MUSTER_ASSIGN_OR_RETURN(const auto addresses, Resolve(options.address));
+    setup.host.set_address(addresses.front());
+  }
+  MUSTER_ASSIGN_OR_RETURN(setup.command, ChooseCommand(options));
+  MUSTER_RETURN_IF_ERROR(ChooseDevices(options, setup));
+
+  setup.log_dir = options.log_dir;
+  if (std::error_code error;
+      !options.log_dir.empty() && !fs::create_directories(setup.log_dir, error) && error) {
+    return absl::InvalidArgumentError(
+        StrCat("cannot make the log folder '", options.log_dir, "': ", error.message()));
+  }
+  return setup;
+}
+
+}  // namespace muster::agent

@@ -1,0 +1,82 @@
+#include "worker/agent/worker_port.h"
+
+#include "common/errors.h"
+
+namespace muster::agent {
+
+std::vector<int> WorkerPort::descriptors() const {
+  std::vector<int> descriptors = {listener_.get()};
+  for (const Caller& caller : callers_) descriptors.push_back(caller.socket.get());
+  return descriptors;
+}
+
+void WorkerPort::Serve(Crew* crew, int64_t generation) {
+  for (UniqueFd socket; (socket = ipc::Accept(listener_)).valid();) {
+    callers_.push_back({std::move(socket)});
+  }
+  callers_.remove_if([&](Caller& caller) { return Listen(caller, crew, generation); });
+}
+
+bool WorkerPort::Listen(Caller& caller, Crew* crew, int64_t generation) {
+  const auto refuse_if_stale = [&](int64_t theirs) {
+    if (crew == nullptr || theirs != generation) {
+      return Answer(caller,
+                    FailedPrecondition("this worker is of generation ", theirs,
+                                       ", which is not running; the job is in ", generation));
+    }
+    return !crew->failure().empty() &&
+           Answer(caller, Error(StatusCode::kAborted, "the job has failed: ", crew->failure()));
+  };
+  const Result<ipc::Packet> packet = ipc::Receive(caller.socket, std::chrono::milliseconds(0));
+  if (packet.status().code() == StatusCode::kDeadlineExceeded) {
+    return caller.request && refuse_if_stale(caller.request->generation());
+  }
+  if (!packet.ok() || caller.request) return true;  // It has given up, or has spoken out of turn.
+  const Result<ipc::Request> request = ipc::DecodeRequest(packet->bytes);
+  if (!request.ok()) return Answer(caller, request.status());
+  return refuse_if_stale(request->generation) || Handle(caller, *request, *crew);
+}
+
+bool WorkerPort::Handle(Caller& caller, const ipc::Request& request, Crew& crew) {
+  if (request.verb == ipc::Verb::kAttach) {
+    const Result<Crew::Attachment> attachment = crew.Attach(request.local_rank);
+    if (!attachment.ok()) return Answer(caller, attachment.status());
+    return Answer(caller, ipc::EncodeWelcome(attachment->welcome), attachment->page_descriptor);
+  }
+  // The daemon would end the whole stream over a bad key.
+  if (const absl::Status valid = CheckLabel(request.key); !valid.ok()) {
+    return Answer(caller, InvalidArgument("the key ", valid.message()));
+  }
+  v1::StoreRequest& forwarded = caller.request.emplace();
+  forwarded.set_id(++last_request_id_);
+  forwarded.set_generation(request.generation);
+  forwarded.set_key(request.key);
+  if (request.verb == ipc::Verb::kSet) forwarded.set_value(request.value);
+  return false;
+}
+
+bool WorkerPort::Answer(const Caller& caller, const Result<std::string>& reply, int descriptor) {
+  // A worker that is gone needs no answer, and one that gets none sees the socket close.
+  std::ignore = ipc::Send(caller.socket, ipc::EncodeReply(reply), descriptor);
+  return true;
+}
+
+std::vector<v1::StoreRequest> WorkerPort::TakeRequests() {
+  std::vector<v1::StoreRequest> requests;
+  for (Caller& caller : callers_) {
+    if (caller.request && !std::exchange(caller.sent, true)) requests.push_back(*caller.request);
+  }
+  return requests;
+}
+
+void WorkerPort::OnReply(const v1::StoreReply& reply) {
+  callers_.remove_if([&](const Caller& caller) {
+    return caller.request && caller.request->id() == reply.id() && Answer(caller, reply.value());
+  });
+}
+
+void WorkerPort::OnReconnected() {
+  for (Caller& caller : callers_) caller.sent = false;
+}
+
+}  // namespace muster::agent
