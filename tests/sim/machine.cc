@@ -1,0 +1,121 @@
+#include "tests/sim/machine.h"
+
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+#include <vector>
+
+#include "tests/sim/memory.h"
+
+namespace muster::sim {
+namespace {
+
+struct Machine {
+  Machine() {
+    for (int device = 0; device < kNumDevices; ++device) {
+      streams.push_back(std::make_shared<CUstream_st>(device));
+    }
+  }
+
+  std::mutex mutex;
+  std::vector<std::shared_ptr<CUstream_st>> streams;  // The default ones first, by device.
+  std::array<bool, kNumDevices> paused = {};
+};
+
+Machine& State() {
+  static auto* machine = new Machine;
+  return *machine;
+}
+
+// Returns whether any task finished.
+bool RunTasks(CUstream_st& stream, uint64_t count) {
+  const uint64_t before = stream.num_finished;
+  if (before >= count || stream.tasks.empty() || State().paused[stream.device]) return false;
+  const DeviceAccess access(stream.device);
+  while (stream.num_finished < count && stream.tasks.front()()) {
+    stream.tasks.pop_front();
+    ++stream.num_finished;
+  }
+  return stream.num_finished > before;
+}
+
+}  // namespace
+
+Lock LockMachine() { return Lock(State().mutex); }
+
+void Require(bool holds, std::string_view broken_rule) {
+  if (holds) return;
+  std::fprintf(stderr, "simulated GPU: %.*s\n", static_cast<int>(broken_rule.size()),
+               broken_rule.data());
+  std::abort();
+}
+
+Counters& ThreadCounters() {
+  thread_local Counters counters;
+  return counters;
+}
+
+int& CurrentDevice() {
+  thread_local int device = 0;
+  return device;
+}
+
+cudaStream_t NewStream(int device) {
+  std::erase_if(State().streams,
+                [](const auto& old) { return old->destroyed && old->tasks.empty(); });
+  return State().streams.emplace_back(std::make_shared<CUstream_st>(device)).get();
+}
+
+CUstream_st& StreamOf(cudaStream_t handle) {
+  if (handle == nullptr) return *State().streams[CurrentDevice()];
+  Require(!handle->destroyed, "a stream is used after it was destroyed");
+  return *handle;
+}
+
+bool Advance(CUstream_st& stream, uint64_t count) {
+  for (bool progress = true; progress && stream.num_finished < count;) {
+    progress = RunTasks(stream, count);
+    if (progress || State().paused[stream.device]) continue;
+    for (const auto& other : State().streams) {
+      if (other->device != stream.device) progress |= RunTasks(*other, other->num_finished + 1);
+    }
+  }
+  return stream.num_finished >= count;
+}
+
+void AdvanceDevice(int device) {
+  for (const auto& stream : State().streams) {
+    if (stream->device == device) Advance(*stream, stream->num_queued());
+  }
+}
+
+void Finish(Lock& lock, CUstream_st& stream) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(60);
+  for (const uint64_t count = stream.num_queued(); !Advance(stream, count);) {
+    Require(std::chrono::steady_clock::now() < deadline, "a blocking wait for a stream has hung");
+    lock.unlock();
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+    lock.lock();
+  }
+}
+
+void FinishDevice(Lock& lock, int device) {
+  // A copy, since others may add streams while this waits.
+  for (const auto& stream : std::vector(State().streams)) {
+    if (stream->device == device) Finish(lock, *stream);
+  }
+}
+
+void SetPaused(int device, bool paused) {
+  const Lock lock = LockMachine();
+  State().paused[device] = paused;
+}
+
+int64_t LiveAllocations() {
+  Lock lock = LockMachine();
+  for (int device = 0; device < kNumDevices; ++device) FinishDevice(lock, device);
+  return static_cast<int64_t>(NumAllocations());
+}
+
+}  // namespace muster::sim

@@ -1,0 +1,52 @@
+// A simulated machine with several GPUs, which runs the shipped CUDA back end on the CPU. It proves
+// logic, and says nothing about speed.
+//
+// It is stricter than the real thing. Work on a stream runs only when somebody waits for it, fresh
+// memory holds NaNs, the host faults if it touches device memory, and no stream orders itself with
+// another. Breaking a rule of CUDA or NCCL ends the process with a message.
+#pragma once
+
+#include <cstdint>
+
+namespace muster::sim {
+
+inline constexpr int kNumDevices = 8;
+
+// What the calling thread has done so far.
+struct Counters {
+  Counters operator-(const Counters& earlier) const {
+    return {host_syncs - earlier.host_syncs,
+            events_created - earlier.events_created,
+            events_recorded - earlier.events_recorded,
+            allocations - earlier.allocations,
+            kernels - earlier.kernels,
+            collectives - earlier.collectives,
+            bytes_sent - earlier.bytes_sent};
+  }
+
+  // Calls that may wait for the device, and each recorded event that the thread has asked about.
+  int64_t host_syncs = 0;
+  int64_t events_created = 0;
+  int64_t events_recorded = 0;
+  int64_t allocations = 0;
+  int64_t kernels = 0;
+  int64_t collectives = 0;  // A group of sends and receives counts as one.
+  int64_t bytes_sent = 0;   // By ncclSend.
+};
+
+Counters& ThreadCounters();
+
+// The order in which a kernel's blocks, and each block's threads, get to run.
+enum class ThreadOrder { kAscending, kDescending, kShuffled };
+void SetThreadOrder(ThreadOrder order);
+
+// A paused device runs nothing, however long the host waits.
+void SetPaused(int device, bool paused);
+
+// Gives the device's NCCL communicators an asynchronous error, as a broken network would.
+void BreakNetwork(int device);
+
+// Over all devices, once their streams have run.
+int64_t LiveAllocations();
+
+}  // namespace muster::sim
