@@ -15,8 +15,10 @@ if(NOT MUSTER_CUDA STREQUAL "OFF")
   endif()
 endif()
 
+set(MUSTER_FOUND_CUDA ${MUSTER_HAS_CUDA} CACHE INTERNAL "Read by the Makefile and scripts/lint.sh")
+
 if(NOT MUSTER_HAS_CUDA)
-  message(STATUS "Muster: CPU back end only (CUDA is off, or its toolkit or nccl.h is missing)")
+  message(NOTICE "Muster: CPU back end only (CUDA is off, or its toolkit or nccl.h is missing)")
   return()
 endif()
 

@@ -1,8 +1,10 @@
 #include "control/flags.h"
 
+#include <cmath>
 #include <iostream>
 
 #include <CLI/CLI.hpp>
+#include <absl/strings/numbers.h>
 #include <absl/synchronization/mutex.h>
 
 #include "common/text.h"
@@ -21,13 +23,25 @@ CLI::Validator Decimal() {
           ""};
 }
 
-void ReadIntegersAsDecimal(CLI::App& app) {
+// A NaN would pass every range check.
+CLI::Validator Finite() {
+  return {[](const std::string& text) {
+            double number = 0;
+            const bool valid = absl::SimpleAtod(text, &number) && std::isfinite(number);
+            return valid ? "" : StrCat("'", text, "' is not a number");
+          },
+          ""};
+}
+
+void ReadNumbersStrictly(CLI::App& app) {
   for (CLI::Option* option : app.get_options()) {
     if (option->get_type_name().starts_with("INT") && option->get_expected_min() > 0) {
       option->transform(Decimal());
+    } else if (option->get_type_name().starts_with("SECONDS")) {
+      option->transform(Finite());
     }
   }
-  for (CLI::App* inner : app.get_subcommands({})) ReadIntegersAsDecimal(*inner);
+  for (CLI::App* inner : app.get_subcommands({})) ReadNumbersStrictly(*inner);
 }
 
 }  // namespace
@@ -98,7 +112,7 @@ std::optional<int> ParseFlags(CLI::App& app, int argc, char** argv,
   char** dashes = command != nullptr ? std::find(argv, end, std::string_view("--")) : end;
   if (dashes != end) command->assign(dashes + 1, end);
   app.set_version_flag("--version", app.get_name() + " " MUSTER_VERSION);
-  ReadIntegersAsDecimal(app);
+  ReadNumbersStrictly(app);
   try {
     if (dashes != end && command->empty()) throw CLI::ValidationError("no COMMAND follows --");
     app.parse(static_cast<int>(dashes - argv), argv);

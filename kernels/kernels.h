@@ -15,8 +15,8 @@ namespace muster::kernels {
 
 // Kernels that are written once for both devices, as a function of one index.
 using IndexKernel =
-    std::variant<TallyExperts, PlaceBins, LinkSlots, OrderLinks, ScatterWeights, GatherWeights,
-                 WeighMeanLoss, TotalLoss, AddMicroBatch, LossGradient>;
+    std::variant<TallyExperts, PlaceBins, LinkSlots, OrderLinks, AdoptLinks, ScatterWeights,
+                 GatherWeights, WeighMeanLoss, TotalLoss, AddMicroBatch, LossGradient>;
 
 // On the GPU a call only queues its work. Arguments are not checked, and a pointer to no elements
 // may be null. The same input always gives the same bits.

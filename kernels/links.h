@@ -144,6 +144,23 @@ struct OrderLinks {
   Link* token_links;  // Out [N, K]
 };
 
+// For each token that has arrived: OrderLinks, once any link that leads to none of this rank's rows
+// has been cut. An aborted exchange leaves garbage, and the kernels queued behind it still run.
+struct AdoptLinks {
+  MUSTER_HOST_DEVICE void operator()(int64_t token) const {
+    for (int64_t slot = token * top_k; slot < (token + 1) * top_k; ++slot) {
+      const Link link = slot_links[slot];
+      if (!link.is_row() || link.index() >= num_rows) slot_links[slot] = Link::None();
+    }
+    OrderLinks{slot_links, top_k, 0, token_links}(token);
+  }
+
+  Link* slot_links;  // [N, K]
+  int32_t top_k;
+  int64_t num_rows;
+  Link* token_links;  // Out [N, K]
+};
+
 // For each slot: moves its weight along its link.
 struct ScatterWeights {
   MUSTER_HOST_DEVICE void operator()(int64_t slot) const {

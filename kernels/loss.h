@@ -50,17 +50,18 @@ struct WeighMeanLoss {
 // Once: adds the ranks' sums in rank order, so that every rank gets the same bits.
 struct TotalLoss {
   MUSTER_HOST_DEVICE void operator()(int64_t /*once*/) const {
-    LossSum total = {0, 0};
+    double sum = 0;
+    double num_tokens = 0;  // Exact to 2^53, and safe on the garbage of an aborted all-gather.
     for (int32_t r = 0; r < num_ranks; ++r) {
       // An empty rank is left out, not multiplied by zero: its loss is usually NaN.
       if (sums[r].num_tokens <= 0) continue;
-      total.sum += sums[r].sum;
-      total.num_tokens += sums[r].num_tokens;
+      sum += sums[r].sum;
+      num_tokens += static_cast<double>(sums[r].num_tokens);
     }
-    const double denominator = total.num_tokens > 0 ? static_cast<double>(total.num_tokens) : 1;
+    const double denominator = num_tokens > 0 ? num_tokens : 1;
     const int64_t own = sums[rank].num_tokens;
     const double per_token = own > 0 ? gradient_scale / denominator : 0;
-    *out = {static_cast<float>(total.sum / denominator),
+    *out = {static_cast<float>(sum / denominator),
             static_cast<float>(per_token * static_cast<double>(own)),
             static_cast<float>(per_token)};
   }

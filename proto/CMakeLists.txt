@@ -2,6 +2,9 @@ find_package(Protobuf REQUIRED)
 find_package(gRPC CONFIG REQUIRED)
 find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto PATHS /usr/share/grpc-proto REQUIRED)
 
+# All the generated code, uncompiled, which is what clang-tidy needs.
+add_custom_target(muster_generated)
+
 # Generates C++ for `root`/`name`.proto into `target`: messages for "pb", services for "grpc.pb".
 function(muster_generate target kind root)
   set(generator --cpp_out=${CMAKE_CURRENT_BINARY_DIR})
@@ -14,7 +17,9 @@ function(muster_generate target kind root)
       COMMAND protobuf::protoc -I${root} ${generator} ${root}/${name}.proto
       DEPENDS ${root}/${name}.proto VERBATIM)
     target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}.${kind}.cc)
+    target_sources(muster_generated PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}.${kind}.h)
   endforeach()
+  add_dependencies(${target} muster_generated)
   target_include_directories(${target} SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
 endfunction()
 

@@ -123,6 +123,7 @@ class Cli {
     AddWhere(on);
     on.add_option("--steps", arguments_.window_steps, "Stop after N steps")->check(Positive());
     on.add_option("--seconds", arguments_.window_seconds, "Stop after this long")
+        ->type_name("SECONDS")
         ->check(CLI::Range(1e-3, 1e9).description(""));
     on.add_option("--every", arguments_.every, "Time one step in N")->check(Positive());
     on.add_flag("--wait", arguments_.wait, wait_help);

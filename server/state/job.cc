@@ -130,18 +130,15 @@ absl::Status Job::ResetTimings() {
 }
 
 Job::Effects Job::Advance(absl::Time now) {
+  NoteLifecycle();  // Twice, since a failure and its restart may fall within one call.
   if (lifecycle_.Advance(roster_, now)) {
     roster_.ForgetWorkers();
     rendezvous_.Clear();
     profiling_.BeginGeneration();
   }
+  NoteLifecycle();
+
   Changes& changes = effects_.changes;
-  if (const record::Job& record = lifecycle_.record();
-      record.SerializeAsString() != saved_record_.SerializeAsString()) {
-    Announce(saved_record_);
-    all_need_directives_ |= record.order() != saved_record_.order();
-    changes.Put(kJobKind, "", saved_record_ = record);
-  }
   roster_.Save(changes);
   rendezvous_.Save(changes);
   profiling_.Save(changes);
@@ -195,6 +192,14 @@ void Job::NoticeFailure(const Host& host, absl::Time now) {
   }
   failure.set_message(message);
   lifecycle_.Fail(std::move(failure), /*may_restart=*/!host.report().leaving());
+}
+
+void Job::NoteLifecycle() {
+  const record::Job& record = lifecycle_.record();
+  if (record.SerializeAsString() == saved_record_.SerializeAsString()) return;
+  Announce(saved_record_);
+  all_need_directives_ |= record.order() != saved_record_.order();
+  effects_.changes.Put(kJobKind, "", saved_record_ = record);
 }
 
 void Job::Announce(const record::Job& before) {

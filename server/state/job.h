@@ -57,6 +57,8 @@ class Job {
   // False for an agent that has yet to hear of this generation. Its message is to be ignored.
   absl::StatusOr<bool> IsCurrent(const AgentId& agent, int64_t generation) const;
   void NoticeFailure(const Host& host, absl::Time now);
+  // Saves and passes on any change in the lifecycle.
+  void NoteLifecycle();
   void Announce(const record::Job& before);
   v1::Directive DirectiveFor(const Host& host) const;
   v1::DaemonMessage& MessageTo(const AgentId& agent);

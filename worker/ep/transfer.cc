@@ -104,9 +104,10 @@ Result<Dispatched> DispatchRows(const Operation& op, const PlanState& plan, cons
   MUSTER_RETURN_IF_ERROR(expand(plan.own, tokens, weights));
   MUSTER_RETURN_IF_ERROR(Cross(op, plan, Direction::kToExperts, wires));
   if (draft != nullptr) {
-    MUSTER_RETURN_IF_ERROR(op.ForEach(
-        plan.arrivals.num_tokens, kernels::OrderLinks{plan.arrivals.by_slot.get(), plan.top_k, 0,
-                                                      plan.arrivals.by_token.get()}));
+    MUSTER_RETURN_IF_ERROR(
+        op.ForEach(plan.arrivals.num_tokens,
+                   kernels::AdoptLinks{plan.arrivals.by_slot.get(), plan.top_k, plan.num_rows,
+                                       plan.arrivals.by_token.get()}));
   }
   MUSTER_RETURN_IF_ERROR(
       expand(plan.arrivals, token_wire.arrivals.get(), weight_wire.arrival_floats()));

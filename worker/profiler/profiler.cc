@@ -43,14 +43,9 @@ Status Profiler::Poll(std::chrono::milliseconds op_timeout) {
   return steps_->Collect(now, op_timeout).status();
 }
 
-void Profiler::Flush(std::chrono::milliseconds patience) {
-  const auto finished = [&] {
-    const Result<bool> steps = steps_->Collect(Clock::now(), patience);
-    return timer_.Collect() && (!steps.ok() || *steps);
-  };
-  for (const Deadline deadline(patience); !finished() && deadline.Pause();) {
-  }
-  timer_.DropUnfinished();
+bool Profiler::Collect() {
+  const Result<bool> steps = steps_->Collect(Clock::now(), std::chrono::hours(1));
+  return timer_.Collect() && (!steps.ok() || *steps);
 }
 
 void Profiler::ApplySelectionIfDue(Clock::time_point now) {

@@ -12,7 +12,7 @@
 namespace muster::internal {
 
 // Keeps a worker's page up to date, and follows the selection that the agent puts there.
-// Thread-safe. Only Flush waits for anything.
+// Thread-safe, and it never waits.
 class Profiler {
  public:
   Profiler(Page& page, Device& device, std::unique_ptr<StepClock> steps);
@@ -37,8 +37,9 @@ class Profiler {
 
   // For the background thread. Fails if the device has hung or failed.
   Status Poll(std::chrono::milliseconds op_timeout);
-  // Waits up to `patience` for the device, and counts the timings still missing as dropped.
-  void Flush(std::chrono::milliseconds patience);
+  // For closing. Publishes what the device has finished, and returns whether that was everything.
+  bool Collect();
+  void DropUnfinished() { timer_.DropUnfinished(); }
 
  private:
   static constexpr NameId kOverflowId = 1;  // Stands for every name that the table has no room for.

@@ -47,8 +47,8 @@ Result<std::shared_ptr<Runtime>> Runtime::Create(DeviceKind kind, int device_ind
 
 Runtime::~Runtime() {
   if (!page_) return;
-  background_ = {};  // Stops and joins it.
   Flush();
+  background_ = {};  // Stops and joins it.
   (*page_)->heartbeat.store(0);
 }
 
@@ -66,7 +66,10 @@ Status Runtime::Explain(const Status& error) const {
 }
 
 void Runtime::Flush() {
-  if (device_->MakeCurrent().ok()) profiler_->Flush(failure().ok() ? kFlushPatience : 0s);
+  const auto pending = [&] { return failure().ok() && !profiler_->Collect(); };
+  for (const Deadline deadline(kFlushPatience); pending() && deadline.Pause();) {
+  }
+  profiler_->DropUnfinished();
 }
 
 Status Runtime::JobFailure() const {
@@ -92,8 +95,6 @@ void Runtime::RunInBackground(const std::stop_token& stop) {
 
 void Runtime::Tend() {
   failure_.Set(JobFailure());
-  failure_.Set(profiler_->Poll(op_timeout_));
-
   const std::lock_guard lock(mutex_);
   for (const auto& watched : communicators_) {
     const std::shared_ptr<Communicator> communicator = watched.lock();
@@ -103,6 +104,8 @@ void Runtime::Tend() {
     if (device_->is_async()) failure_.Set(communicator->error());
     if (!failure().ok() && communicator->error().ok()) std::ignore = communicator->Abort(failure());
   }
+  // What the device finishes after an abort has no true time and no true loss.
+  if (failure().ok()) failure_.Set(profiler_->Poll(op_timeout_));
 }
 
 }  // namespace muster::internal
