@@ -1,0 +1,106 @@
+"""Runs the built programs as a user would, on loopback."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("MUSTER_BUILD", ROOT / "build"))
+TEST_WORKER = BUILD / "tests" / "test_worker"
+PATIENCE = 60  # Seconds. It only keeps a broken build from hanging the tests.
+
+
+def wait_for(condition):
+    """Returns the first true value of `condition()`."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return value
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+class Background(subprocess.Popen):
+    """A process whose output goes to a file."""
+
+    def __init__(self, arguments, log, **options):
+        self.log = log
+        with log.open("w") as out:
+            super().__init__(arguments, stdin=subprocess.DEVNULL, stdout=out, stderr=out, **options)
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def finish(self):
+        return self.wait(PATIENCE)
+
+
+class Job:
+    """A working directory, its job folder, and the processes that a test starts there."""
+
+    def __init__(self, directory):
+        self.directory = directory
+        self.folder = directory / ".muster"
+        self.processes = []
+        inherited = ("MUSTER_", "SLURM_", "OMP_", "GLOO_")
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(inherited)}
+        self.env["PATH"] = f"{BUILD / 'bin'}:{self.env['PATH']}"
+        self.env["CUDA_VISIBLE_DEVICES"] = ""
+
+    def _prepare(self, line, extra, env):
+        arguments = str(line).split() + [str(argument) for argument in extra]
+        return arguments, {"cwd": self.directory, "env": self.env | (env or {})}
+
+    def start(self, line, *extra, env=None):
+        """Starts the words of `line`, followed by the `extra` arguments."""
+        arguments, options = self._prepare(line, extra, env)
+        log = self.directory / f"process-{len(self.processes)}.log"
+        self.processes.append(Background(arguments, log, **options))
+        return self.processes[-1]
+
+    def run(self, line, *extra, status=0, env=None):
+        arguments, options = self._prepare(line, extra, env)
+        done = subprocess.run(
+            arguments, capture_output=True, text=True, timeout=2 * PATIENCE, **options
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    def ask(self, line, *extra, **options):
+        """The JSON that a `muster` command prints."""
+        return json.loads(self.run(f"muster {line}", *extra, "--json", **options).stdout)
+
+    def start_cluster(self, layout, hosts=("n1", "n2"), per_host=2, agent=()):
+        """Starts a daemon and its agents, and returns them once the job is running."""
+        daemon = self.start(f"musterd --world {per_host * len(hosts)} {layout}")
+        agents = [self.start(f"muster-worker --host {h} --nproc {per_host}", *agent) for h in hosts]
+        self.ask("status --wait")
+        return daemon, agents
+
+    def wait_for_step(self, step):
+        wait_for(lambda: self.ask("status")["step"] >= step)
+
+    def pids(self):
+        return [rank["pid"] for rank in self.ask("ranks")["ranks"]]
+
+    def states(self):
+        return [rank["state"] for rank in self.ask("ranks")["ranks"]]
+
+    def connect_info(self):
+        return json.loads((self.folder / "connect.json").read_text())
+
+    def close(self):
+        for process in self.processes:
+            process.send_signal(signal.SIGKILL)
+            process.wait()
+            print(process.args, process.output, sep="\n")

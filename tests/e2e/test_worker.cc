@@ -1,0 +1,83 @@
+// A worker for the end-to-end tests. Its one argument names what it does.
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+#include <thread>
+
+#include <muster/muster.h>
+
+namespace {
+
+using muster::Session;
+using muster::Status;
+
+void Nap(int milliseconds) { std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds)); }
+
+Status PrintCoordinates(Session& session) {
+  std::printf("%d %d %d %d %d %d\n", session.rank(), session.GetTensorParallelRank(),
+              session.GetSequenceParallelRank(), session.GetDataParallelRank(),
+              session.GetPipelineParallelRank(), session.GetExpertParallelRank());
+  return {};
+}
+
+// Exits without closing the session.
+Status Burst(Session& session) {
+  for (int i = 0; i < 2000; ++i) const muster::Region region = session.Timed("burst", {.bytes = 8});
+  _exit(EXIT_SUCCESS);
+}
+
+Status ReduceInPairs(Session& session) {
+  MUSTER_ASSIGN_OR_RETURN(const muster::Group pair, session.GetGroup("tp"));
+  std::vector<float> values(1024);
+  return pair.AllReduce(values.data(), std::ssize(values));
+}
+
+// Works for ever, and marks no steps.
+Status Idle(Session& session) {
+  while (true) {
+    const muster::Region region = session.Timed("Load Batch");
+    Nap(10);
+  }
+}
+
+// The child returns from main, as a DataLoader's worker may.
+Status Fork(Session& session) {
+  MUSTER_ASSIGN_OR_RETURN(const muster::Group world, session.GetGroup("world"));
+  const pid_t child = fork();
+  if (child == 0) return {};
+  int wait_status = -1;
+  waitpid(child, &wait_status, 0);
+  float one = 1;
+  MUSTER_RETURN_IF_ERROR(world.AllReduce(&one, 1));
+  std::printf("child %d, sum %g\n", wait_status, one);
+  return {};
+}
+
+// Rank 0 waits for a member that exits with an error instead.
+Status Abandon(Session& session) {
+  if (session.rank() == 0) return session.GetGroup("world").status();
+  Nap(200);
+  _exit(7);
+}
+
+Status Run(const std::string& name) {
+  const std::map<std::string, Status (*)(Session&)> modes = {{"coordinates", PrintCoordinates},
+                                                             {"burst", Burst},
+                                                             {"pairs", ReduceInPairs},
+                                                             {"idle", Idle},
+                                                             {"fork", Fork},
+                                                             {"abandon", Abandon}};
+  MUSTER_ASSIGN_OR_RETURN(Session session, Session::Init());
+  return modes.at(name)(session);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const Status status = Run(argv[argc - 1]);
+  if (!status.ok()) std::fprintf(stderr, "test_worker: %s\n", status.message().c_str());
+  return status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;
+}

@@ -1,0 +1,99 @@
+#include <latch>
+
+#include "tests/library/harness.h"
+
+namespace muster::test {
+namespace {
+
+// Every rank but the last dispatches, and waits for one that never comes. Its connections stay
+// open.
+class Failures : public OnEachDevice {
+ protected:
+  static void DispatchWithoutTheLastRank(const std::function<void(Rank&)>& meanwhile,
+                                         const std::function<void(Rank&, const Status&)>& check) {
+    std::latch done(2);
+    Run(3, [&](Rank& r) {
+      const ExpertParallel experts = r.Experts({.num_experts = 3});
+      if (r.rank == 2) return done.wait();
+      const Tensor one = r.Upload({1}, DType::kFloat32);
+      const Tensor ids = r.Upload({0}, DType::kInt32);
+      const std::jthread other([&] {
+        Await([&] { return r.page.num_notes > 0; });
+        meanwhile(r);
+      });
+      const Status error = experts.Dispatch(one, ids, one, r.call).status();
+      check(r, error);
+      EXPECT_EQ(ErrorOf(AggregateLoss(r.world, one, 1, {}, r.call)),
+                ErrorOf(error));  // It stays failed.
+      done.count_down();
+    });
+  }
+};
+
+TEST_P(Failures, ARankInACollectiveIsToldWhoDied) {
+  DispatchWithoutTheLastRank(
+      [](Rank& r) { r.page.failure.Write(FailureText::From("rank 2 was killed")); },
+      [](Rank& r, const Status& error) {
+        EXPECT_EQ(error.code(), StatusCode::kAborted);
+        EXPECT_THAT(error.message(), Mentions("rank 2 was killed"));
+        Await([&] { return !r.session->Step(r.call.stream).ok(); });
+      });
+}
+
+TEST_P(Failures, EveryWaitHasADeadline) {
+  const ScopedVariable timeout("MUSTER_OP_TIMEOUT", "3");
+  std::atomic<int> timed_out = 0;
+  DispatchWithoutTheLastRank([](Rank&) {},
+                             [&](Rank&, const Status& error) {
+                               // The first to give up closes its connections, which the other may
+                               // see first.
+                               EXPECT_THAT(error.message(), Mentions("group world"));
+                               if (error.code() == StatusCode::kDeadlineExceeded) ++timed_out;
+                             });
+  EXPECT_TRUE(IsSkipped() || timed_out > 0);
+}
+
+// Has room for counts and links, but not for rows.
+class SmallAllocator final : public Allocator {
+ public:
+  explicit SmallAllocator(Allocator& inner) : inner_(inner) {}
+
+  Result<Buffer> Allocate(size_t bytes, Stream stream) override {
+    if (bytes < 1024) return inner_.Allocate(bytes, stream);
+    return Status(StatusCode::kResourceExhausted, "the allocator is full");
+  }
+
+ private:
+  Allocator& inner_;
+};
+
+TEST_P(Failures, ARankThatFailsHalfWayHarmsNoMemoryOnItsPeers) {
+  std::latch failed(1);
+  Run(2, [&](Rank& r) {
+    const ExpertParallel experts = r.Experts({.num_experts = 2});
+    const Tensor one = r.Upload({1}, DType::kFloat32);
+    const Tensor token = r.Upload(std::vector<float>(512, 1), DType::kFloat32, 512);
+    const Tensor ids = r.Upload({0}, DType::kInt32);
+    if (r.rank == 1) {
+      SmallAllocator small(r.world.allocator());
+      EXPECT_THAT(ErrorOf(experts.Dispatch(token, ids, one, {r.call.stream, &small})),
+                  Mentions("is full"));
+      EXPECT_THAT(ErrorOf(AggregateLoss(r.world, one, 1, {}, r.call)), Mentions("is full"));
+      return failed.count_down();
+    }
+    const std::jthread agent([&] {
+      failed.wait();
+      r.page.failure.Write(FailureText::From("rank 1 exited"));
+    });
+    // On the GPU this is only queued, and the kernels behind the aborted exchange run on garbage.
+    std::ignore = experts.Dispatch(token, ids, one, r.call);
+    EXPECT_EQ(r.ReadOne(one), 1);
+    Await([&] { return !r.session->Step(r.call.stream).ok(); });
+    EXPECT_THAT(ErrorOf(r.session->Step(r.call.stream)), Mentions("rank 1 exited"));
+  });
+}
+
+RUN_ON_EACH_DEVICE(Failures);
+
+}  // namespace
+}  // namespace muster::test

@@ -1,0 +1,180 @@
+// What the CUDA back end asks of the device, by the simulator's counters.
+#include <barrier>
+#include <cmath>
+#include <map>
+
+#include "tests/library/selections.h"
+#include "tests/sim/simulator.h"
+
+namespace muster::test {
+namespace {
+
+constexpr DType kFloat = DType::kFloat32;
+
+void RunOnGpus(int count, const std::function<void(Rank&)>& body) {
+  RunRanks(DeviceKind::kCuda, {.world = count}, body);
+}
+
+sim::Counters CostOf(const std::function<void()>& work) {
+  const sim::Counters before = sim::ThreadCounters();
+  work();
+  return sim::ThreadCounters() - before;
+}
+
+// One of each op. Rank 2 has no tokens, and rank 0 gets no rows.
+class Layer {
+ public:
+  explicit Layer(Rank& r)
+      : r_(r),
+        experts_(r.Experts({.num_experts = 6, .alignment = 4})),
+        tokens_(r.Upload(std::vector<float>(r.rank == 2 ? 0 : 16, 1), kFloat, 8)),
+        ids_(r.Upload(r.rank == 2 ? std::vector<float>() : std::vector<float>{2, 3, 3, 4},
+                      DType::kInt32, 2)),
+        weights_(r.Upload(std::vector<float>(ids_.size(), 1), kFloat, 2)) {}
+
+  std::map<std::string, sim::Counters> Costs() {
+    const CallOptions& call = r_.call;
+    Dispatched sent;
+    return {
+        {"ep_dispatch",
+         CostOf([&] { sent = Must(experts_.Dispatch(tokens_, ids_, weights_, call)); })},
+        {"replay", CostOf([&] { Must(experts_.Dispatch(tokens_, sent.plan, weights_, call)); })},
+        {"ep_combine",
+         CostOf([&] { Must(experts_.Combine(sent.rows, sent.plan, sent.weights, call)); })},
+        {"ep_combine_backward", CostOf([&] {
+           Must(experts_.CombineBackward(tokens_, sent.rows, sent.plan, sent.weights, call));
+         })},
+        {"ep_dispatch_backward", CostOf([&] {
+           Must(experts_.DispatchBackward(sent.rows, sent.plan, sent.weights, call));
+         })},
+        {"loss_aggregate",
+         CostOf([&] { Must(AggregateTokenLosses(r_.world, weights_, weights_, {}, call)); })},
+        {"all_reduce", CostOf([&] { Must(r_.world.AllReduce(nullptr, 0, call)); })},
+        {"region", CostOf([&] {
+           const Region region = r_.session->Timed("region", {.stream = call.stream});
+         })}};
+  }
+
+ private:
+  Rank& r_;
+  ExpertParallel experts_;
+  Tensor tokens_;
+  Tensor ids_;
+  Tensor weights_;
+};
+
+TEST(GpuCost, LossesAndStepsReturnWhileTheDeviceIsPaused) {
+  std::barrier all(3);
+  RunOnGpus(3, [&](Rank& r) {
+    Select(r, Listing({}));
+    const Tensor value = r.Upload({r.rank == 1 ? NAN : 2.0F}, kFloat);
+    const Tensor count = r.Upload({r.rank == 1 ? 0.0F : 1.0F}, DType::kInt64);
+    const TokenCount on_device = TokenCount::OnDevice(count.data<int64_t>());
+    all.arrive_and_wait();
+    sim::SetPaused(r.rank, true);
+
+    std::vector<Tensor> results;
+    const auto backward = [&](const Loss& loss) {
+      Must(loss.Backward(nullptr, r.call));
+      return loss.value();
+    };
+    const sim::Counters cost = CostOf([&] {
+      results.push_back(backward(Must(AggregateLoss(r.world, value, on_device, {}, r.call))));
+      results.push_back(backward(Must(AggregateTokenLosses(r.world, value, count, {}, r.call))));
+      LossAccumulator step = Must(LossAccumulator::Create(r.world, on_device, {}, r.call));
+      backward(Must(step.Add(value, count, r.call)));
+      results.push_back(Must(step.Value(r.call)));
+      Must(r.session->Step(r.call.stream));
+    });
+    EXPECT_EQ(cost.host_syncs, 0);
+
+    sim::SetPaused(r.rank, false);
+    for (const Tensor& result : results) EXPECT_EQ(r.ReadOne(result), 2);
+  });
+}
+
+TEST(GpuCost, OnlyAnEagerDispatchWaitsAndItWaitsOnce) {
+  RunOnGpus(3, [](Rank& r) {
+    auto costs = Layer(r).Costs();
+    for (const auto& [op, cost] : costs)
+      EXPECT_EQ(cost.host_syncs, op == "ep_dispatch" ? 1 : 0) << op;
+    EXPECT_EQ(costs["loss_aggregate"].kernels, 2);
+    EXPECT_EQ(costs["loss_aggregate"].collectives, 1);
+  });
+}
+
+TEST(GpuCost, ProfilingAddsNoWaitToAnyOpAndNothingToAnUnselectedOne) {
+  RunOnGpus(3, [](Rank& r) {
+    Layer layer(r);
+    auto off = layer.Costs();
+    EXPECT_EQ(off["region"].events_recorded + off["ep_combine"].events_recorded, 0);
+    for (const std::vector<std::string_view>& listed :
+         {std::vector<std::string_view>{"ep_combine"}, {}}) {
+      Select(r, Listing(listed));
+      for (const auto& [op, cost] : layer.Costs()) {
+        SCOPED_TRACE(op);
+        const bool selected = listed.empty() || op == listed[0];
+        const sim::Counters added = cost - off[op];
+        EXPECT_EQ(added.host_syncs, 0);
+        EXPECT_EQ(added.allocations, 0);
+        EXPECT_EQ(added.events_recorded, selected ? 2 : 0);
+        EXPECT_LE(added.events_created, selected ? 2 : 0);
+      }
+    }
+  });
+}
+
+TEST(GpuCost, EventsAreUsedAgainOnceRead) {
+  RunOnGpus(1, [](Rank& r) {
+    Select(r, Listing({}));
+    const sim::Counters cost = CostOf([&] {
+      for (int i = 0; i < 20; ++i) {
+        {
+          const Region region = r.session->Timed("op");
+        }
+        bool read = false;
+        Await([&] {
+          r.page.timings.Drain([&](const TimingRecord&) { read = true; });
+          return read;
+        });
+      }
+    });
+    EXPECT_EQ(cost.events_created, 2);
+  });
+}
+
+TEST(GpuCost, ATokenCrossesTheWireOnceForEachOtherRank) {
+  RunOnGpus(3, [](Rank& r) {
+    // Each token has 32 bytes and 8 of weights. The first has two experts on rank 1, and the second
+    // one on rank 1 and one on rank 2.
+    const int64_t crossings[] = {3, 1, 0};
+    EXPECT_EQ(Layer(r).Costs()["replay"].bytes_sent, crossings[r.rank] * (32 + 8));
+  });
+}
+
+TEST(GpuFailure, AHungCollectiveFailsALaterStep) {
+  const ScopedVariable timeout("MUSTER_OP_TIMEOUT", "2");
+  RunOnGpus(2, [](Rank& r) {
+    if (r.rank == 1) return;
+    Must(AggregateLoss(r.world, r.Upload({1}, kFloat), 1, {}, r.call));
+    Status status;
+    Await([&] { return !(status = r.session->Step(r.call.stream)).ok(); });
+    EXPECT_THAT(status.message(), Mentions("step 0", "MUSTER_OP_TIMEOUT"));
+    r.session.reset();
+    r.page.steps.Drain([](const StepRecord& step) { ADD_FAILURE() << "a loss of " << step.loss; });
+  });
+}
+
+TEST(GpuFailure, AnAsynchronousNcclErrorFailsALaterStep) {
+  std::barrier all(2);
+  RunOnGpus(2, [&](Rank& r) {
+    all.arrive_and_wait();
+    sim::BreakNetwork(r.rank);
+    Status status;
+    Await([&] { return !(status = r.session->Step(r.call.stream)).ok(); });
+    EXPECT_THAT(status.message(), Mentions("NCCL", "group world", "network error"));
+  });
+}
+
+}  // namespace
+}  // namespace muster::test

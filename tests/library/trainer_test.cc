@@ -1,0 +1,98 @@
+#include "worker/trainer/trainer.h"
+
+#include <numeric>
+
+#include "tests/library/harness.h"
+
+namespace muster::test {
+namespace {
+
+using trainer::Corpus;
+using trainer::Model;
+
+std::vector<float> LossesOf(DeviceKind device, const LayoutSpec& layout) {
+  std::vector<float> losses;
+  RunRanks(device, layout, [&](Rank& r) {
+    trainer::TrainOptions options = {.steps = 3};
+    if (r.rank == 0) options.log = [&](int64_t /*step*/, float loss) { losses.push_back(loss); };
+    Must(trainer::Train(*r.session, Corpus(), options));
+    EXPECT_EQ(r.session->step(), 3);
+  });
+  return losses;
+}
+
+class Trainer : public OnEachDevice {
+ protected:
+  static void ExpectTheLossesOfOneCpu(const LayoutSpec& layout) {
+    const std::vector<float> wanted = LossesOf(DeviceKind::kCpu, {});
+    ASSERT_EQ(wanted.size(), 2);
+    EXPECT_LT(wanted[1], wanted[0]);
+    const std::vector<float> got = LossesOf(GetParam(), layout);
+    if (!IsSkipped()) {
+      EXPECT_THAT(got, ::testing::Pointwise(::testing::FloatNear(1e-4F), wanted));
+    }
+  }
+};
+
+TEST_P(Trainer, ContextAndExpertParallelismChangeNoLoss) {
+  ExpectTheLossesOfOneCpu({.world = 4, .cp = 2, .ep = 2});
+}
+
+TEST_P(Trainer, ReplicasAndUnevenSharesChangeNoLoss) {
+  ExpectTheLossesOfOneCpu({.world = 6, .tp = 2, .ep = 3, .etp = 1});
+}
+
+RUN_ON_EACH_DEVICE(Trainer);
+
+TEST(TrainerGradients, MatchFiniteDifferences) {
+  RunRanks(DeviceKind::kCpu, {}, [](Rank& r) {
+    const auto engine = Must(trainer::Engine::Create(DeviceKind::kCpu));
+    Model model = Must(Model::Create(*r.session, *engine));
+    const trainer::Batch batch = Corpus().Sample(0, {0, 16}, {0, 2});
+    const auto loss = [&] { return r.ReadOne(Must(model.ComputeGradients(batch))); };
+    const int64_t dense = model.dense().weights.size();
+    const int64_t output = dense - trainer::kHidden * trainer::kVocabulary;
+    const int64_t router = output - trainer::kHidden * trainer::kExperts;
+    const std::tuple<const char*, const Model::Parameters&, int64_t, int64_t> parts[] = {
+        {"embedding", model.dense(), 0, router},
+        {"router", model.dense(), router, output},
+        {"output", model.dense(), output, dense},
+        {"experts", model.experts(), 0, model.experts().weights.size()}};
+
+    // Along a part's own gradient, the loss must change by that gradient's length.
+    for (const auto& [name, parameters, begin, end] : parts) {
+      loss();
+      const std::vector<float> gradient = r.Read(parameters.gradients);
+      const double length = std::sqrt(
+          std::inner_product(&gradient[begin], gradient.data() + end, &gradient[begin], 0.0));
+      const auto move = [&, &parameters = parameters, begin = begin, end = end](double distance) {
+        for (int64_t i = begin; i < end; ++i) {
+          parameters.weights.data<float>()[i] +=
+              static_cast<float>(distance * gradient[i] / length);
+        }
+      };
+      constexpr double kStep = 0.005;
+      move(kStep);
+      const float above = loss();
+      move(-2 * kStep);
+      const float below = loss();
+      move(kStep);
+      EXPECT_GT(length, 1e-3) << name;
+      EXPECT_NEAR((above - below) / (2 * kStep), length, 0.02 * length) << name;
+    }
+  });
+}
+
+TEST(Corpus, PadsSomeSequencesAndSplitsTheBatchWithoutChangingIt) {
+  const trainer::Batch whole = Corpus().Sample(5, {}, {});
+  EXPECT_THAT(whole.mask, ::testing::IsSupersetOf({0, 1}));
+  std::vector<int32_t> joined;
+  for (int index = 0; index < 3; ++index) {
+    const trainer::Batch part = Corpus().Sample(5, {index, 3}, {});
+    joined.insert(joined.end(), part.targets.begin(), part.targets.end());
+  }
+  EXPECT_EQ(joined, whole.targets);
+}
+
+}  // namespace
+}  // namespace muster::test
