@@ -24,6 +24,10 @@ bool HasEnded(v1::JobState state) {
   return state == v1::JOB_STATE_FINISHED || state == v1::JOB_STATE_FAILED;
 }
 
+bool IsRunning(const v1::GetStatusResponse& status) {
+  return status.state() == v1::JOB_STATE_RUNNING && status.missing_size() < status.layout().world();
+}
+
 class Client::Connection {
  public:
   static absl::StatusOr<std::unique_ptr<Connection>> Open(const absl::StatusOr<ConnectInfo>& info,
@@ -165,8 +169,7 @@ absl::StatusOr<v1::GetStatusResponse> Client::WaitUntilRunning() {
     const absl::Duration waited = absl::Now() - start;
     if (waited >= timeout_) return status;
     const bool live = status.ok() && !status->read_only();
-    if (live && (status->state() == v1::JOB_STATE_RUNNING || HasEnded(status->state())))
-      return status;
+    if (live && (IsRunning(*status) || HasEnded(status->state()))) return status;
     if (!live) {
       // The folder may still show the job before, while the new one's daemon is starting.
       const bool answered =
@@ -184,7 +187,7 @@ absl::StatusOr<v1::GetProfilingResponse> Client::WaitUntilApplied() {
   for (const absl::Time deadline = absl::Now() + timeout_; absl::Now() < deadline;
        absl::SleepFor(kPollInterval)) {
     MUSTER_ASSIGN_OR_RETURN(const v1::GetProfilingResponse state, GetProfiling(brief));
-    if (state.missing().empty() || state.job_ended()) break;
+    if (state.settled()) break;
   }
   return GetProfiling({});
 }

@@ -37,7 +37,7 @@ class Client {
 
   // Waits for a daemon, and then until its job is running or has ended.
   absl::StatusOr<v1::GetStatusResponse> WaitUntilRunning();
-  // Waits until every rank has applied the current selection, or the job has ended.
+  // Waits until every rank has applied the current selection, or has exited.
   absl::StatusOr<v1::GetProfilingResponse> WaitUntilApplied();
 
  private:
@@ -53,5 +53,7 @@ class Client {
 };
 
 bool HasEnded(v1::JobState state);
+// False too for a job that was running when last seen, and of which no rank has been heard since.
+bool IsRunning(const v1::GetStatusResponse& status);
 
 }  // namespace muster::client

@@ -56,6 +56,7 @@ struct Selection {
 struct AppliedSelection {
   uint64_t revision;
   int64_t step;
+  uint8_t window_over;
 };
 
 // Which op a note or a timing is about.
@@ -98,6 +99,8 @@ struct Page {
   alignas(64) std::atomic<int64_t> step;        // Steps that the host has ended.
   std::atomic<uint64_t> num_selected;           // Each becomes a timing, or is dropped.
   std::atomic<uint64_t> num_dropped;
+  std::atomic<uint32_t>
+      lost_peer;  // A connection broke, so if it fails now, that is not the cause.
   Mailbox<AppliedSelection> applied;
 
   std::atomic<uint32_t> num_names;  // Names below this never change.

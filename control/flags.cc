@@ -8,6 +8,7 @@
 #include <absl/synchronization/mutex.h>
 
 #include "common/text.h"
+#include "control/log.h"
 
 namespace muster {
 namespace {
@@ -126,6 +127,7 @@ std::optional<int> ParseFlags(CLI::App& app, int argc, char** argv,
 }
 
 int ReportOutcome(std::string_view program, const absl::Status& status) {
+  FinishLogging();
   if (status.ok()) return kExitDone;
   if (!status.message().empty()) {
     std::cerr << StrCat(program, ": ", Printable(std::string(status.message())), "\n");

@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 
+#include <spdlog/async.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
 
@@ -11,15 +12,32 @@
 
 namespace muster {
 
+namespace {
+
+std::string program_name;
+
+// Its thread starts with the first message, by when the program has blocked its signals.
+spdlog::logger& Logger() {
+  static const std::shared_ptr<spdlog::logger> kLogger = [] {
+    spdlog::init_thread_pool(/*q_size=*/1024, /*thread_count=*/1);
+    auto logger = spdlog::create_async_nb<spdlog::sinks::stderr_color_sink_mt>(program_name);
+    logger->set_pattern("%T %n %^%l%$: %v");
+    return logger;
+  }();
+  return *kLogger;
+}
+
+}  // namespace
+
 void InitLogging(const std::string& program) {
-  spdlog::set_default_logger(spdlog::stderr_color_mt(program));
-  spdlog::set_pattern("%T %n %^%l%$: %v");
+  program_name = program;
   // What gRPC logs, it also returns as a status, and Muster says that in its own words.
   if (std::getenv("GRPC_VERBOSITY") == nullptr) gpr_set_log_function([](gpr_log_func_args*) {});
 }
 
-void LogInfo(const std::string& message) { spdlog::info(Printable(message)); }
-void LogWarning(const std::string& message) { spdlog::warn(Printable(message)); }
-void LogError(const std::string& message) { spdlog::error(Printable(message)); }
+void FinishLogging() { spdlog::shutdown(); }
+
+void LogInfo(const std::string& message) { Logger().info(Printable(message)); }
+void LogWarning(const std::string& message) { Logger().warn(Printable(message)); }
 
 }  // namespace muster

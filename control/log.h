@@ -1,4 +1,5 @@
-// Messages for people, on standard error.
+// Messages for people, on standard error. Logging never blocks: if nobody reads, old lines are
+// lost.
 #pragma once
 
 #include <string>
@@ -10,6 +11,7 @@ void InitLogging(const std::string& program);
 
 void LogInfo(const std::string& message);
 void LogWarning(const std::string& message);
-void LogError(const std::string& message);
+// Waits until all is written. Call it last.
+void FinishLogging();
 
 }  // namespace muster

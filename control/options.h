@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/layout.h"
+#include "control/network.h"
 
 namespace muster {
 
@@ -37,5 +38,9 @@ struct AgentOptions {
   std::optional<int64_t> steps;
   std::vector<std::string> command;  // Empty for the built-in trainer.
 };
+
+inline std::string HostNameOf(const AgentOptions& options) {
+  return options.host.empty() ? LocalHostName() : options.host;
+}
 
 }  // namespace muster

@@ -84,6 +84,7 @@ absl::StatusOr<Process> Process::Spawn(const SpawnOptions& options) {
 Process& Process::operator=(Process other) noexcept {
   std::swap(pid_, other.pid_);
   std::swap(wait_status_, other.wait_status_);
+  std::swap(group_gone_, other.group_gone_);
   return *this;
 }
 
@@ -97,16 +98,19 @@ void Process::Signal(int signal) const {
   if (!wait_status_) kill(pid_, signal);
 }
 
-void Process::SignalGroup(int signal) const {
-  if (!wait_status_) kill(-pid_, signal);
+void Process::SignalGroup(int signal) {
+  if (!group_gone_) group_gone_ = kill(-pid_, signal) != 0 && wait_status_;
+}
+
+bool Process::HasGroup() {
+  SignalGroup(0);
+  return !group_gone_;
 }
 
 std::optional<int> Process::Poll() {
-  siginfo_t ended = {};
-  if (!wait_status_ && waitid(P_PID, pid_, &ended, WEXITED | WNOHANG | WNOWAIT) == 0 &&
-      ended.si_pid != 0) {
-    SignalGroup(SIGKILL);  // Before reaping, while no other group can have this id.
-    waitpid(pid_, &wait_status_.emplace(), 0);
+  if (int status = 0; !wait_status_ && waitpid(pid_, &status, WNOHANG) == pid_) {
+    wait_status_ = status;
+    HasGroup();
   }
   return wait_status_;
 }

@@ -25,22 +25,27 @@ struct SpawnOptions {
 };
 
 // A child that leads a session and a process group of its own, so that only its parent passes on
-// the terminal's signals. It is killed if it is still running when this goes.
+// the terminal's signals. What is left of the group is killed when this goes.
 class Process {
  public:
   static absl::StatusOr<Process> Spawn(const SpawnOptions& options);
 
   Process(Process&& other) noexcept
-      : pid_(std::exchange(other.pid_, 0)), wait_status_(other.wait_status_) {}
+      : pid_(std::exchange(other.pid_, 0)),
+        wait_status_(other.wait_status_),
+        group_gone_(other.group_gone_) {}
   Process& operator=(Process other) noexcept;
   ~Process();
 
   pid_t pid() const { return pid_; }
-  // These do nothing once it has ended.
+  // These do nothing once their target has ended.
   void Signal(int signal) const;
-  void SignalGroup(int signal) const;
+  void SignalGroup(int signal);
 
-  // Its status as waitpid gives it, if it has ended. What is left of its group is killed then.
+  // Whether any of its group is left. Ask often once it has ended: the id of an empty group is free
+  // to be given to another.
+  bool HasGroup();
+  // Its status as waitpid gives it, if it has ended.
   std::optional<int> Poll();
   std::optional<int> WaitFor(absl::Duration timeout);
 
@@ -49,6 +54,7 @@ class Process {
 
   pid_t pid_;
   std::optional<int> wait_status_;
+  bool group_gone_ = false;
 };
 
 // "exited with status 3", or "was killed by SIGKILL".

@@ -30,5 +30,5 @@ else
 fi
 cmake --build build/lint --target muster_generated >/dev/null
 run-clang-tidy-19 -p build/lint -quiet -j "$(nproc)" -extra-arg=-Wno-unknown-warning-option \
-  -source-filter "^$PWD/(client|common|control|kernels|server|tests|worker)/" 2>&1 |
+  -source-filter "^$PWD/(client|common|control|examples|kernels|server|tests|worker)/" 2>&1 |
   grep -vE '^([0-9]+ warnings? generated\.|)$'

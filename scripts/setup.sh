@@ -14,10 +14,10 @@ packages=(
   nlohmann-json3-dev pkgconf protobuf-compiler protobuf-compiler-grpc
 )
 if [[ $purpose != build ]]; then
-  packages+=(libboost-context-dev libgmock-dev libgtest-dev python3-venv)
+  packages+=(iproute2 libboost-context-dev libgmock-dev libgtest-dev python3-venv)
 fi
 if [[ $purpose == lint ]]; then
-  packages+=(clang-format-19 clang-tidy-19 git shellcheck)
+  packages+=(clang-format-19 clang-tidy-19 git libclang-rt-19-dev shellcheck)
 fi
 
 install_packages() {

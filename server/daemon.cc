@@ -26,10 +26,10 @@ absl::StatusOr<std::unique_ptr<Job>> LoadJob(const JobFolder& folder) {
 }
 
 absl::StatusOr<bool> ShouldResume(const Job* earlier, const Layout& layout, bool fresh) {
-  if (earlier == nullptr || fresh || earlier->lifecycle().has_ended()) return false;
+  if (earlier == nullptr || fresh || earlier->lifecycle().is_ending()) return false;
   const Roster& roster = earlier->roster();
   if (roster.layout() == layout) return true;
-  if (!roster.complete() || earlier->lifecycle().is_ending()) return false;
+  if (!roster.complete()) return false;
   return absl::FailedPreconditionError(
       StrCat("the folder holds an unfinished job with ", roster.layout().ToString(), ", not ",
              layout.ToString(), "; give its layout to resume it, or --fresh to set it aside"));
@@ -110,13 +110,19 @@ absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& opti
 
   absl::StatusOr<std::unique_ptr<Job>> earlier = LoadJob(folder);
   if (!earlier.ok() && !options.fresh) return earlier.status();
-  const bool has_record = !earlier.ok() || *earlier != nullptr;
-  MUSTER_ASSIGN_OR_RETURN(const bool resume, ShouldResume(earlier.ok() ? earlier->get() : nullptr,
-                                                          layout, options.fresh));
+  const Job* earlier_job = earlier.ok() ? earlier->get() : nullptr;
+  const bool has_record = !earlier.ok() || earlier_job != nullptr;
+  MUSTER_ASSIGN_OR_RETURN(const bool resume, ShouldResume(earlier_job, layout, options.fresh));
+  const record::Job before =
+      earlier_job != nullptr ? earlier_job->lifecycle().record() : record::Job();
   if (resume) KeepEarlierPresence(folder, presence);
-  Coordinator coordinator(resume ? *std::move(earlier)
-                                 : Job::Begin(RandomId(kJobIdBytes), layout, options.max_restarts),
-                          Coordinator::Mode::kLive);
+  if (resume && before.max_restarts() != options.max_restarts) {
+    LogWarning(StrCat("the resumed job keeps its --max-restarts ", before.max_restarts()));
+  }
+  Coordinator coordinator(
+      resume ? *std::move(earlier)
+             : Job::Begin(RandomId(kJobIdBytes), layout, options.max_restarts, before.id()),
+      Coordinator::Mode::kLive);
   MUSTER_ASSIGN_OR_RETURN(const auto server, RpcServer::Start(coordinator, presence.listen,
                                                               presence.token, presence.identity));
 

@@ -33,6 +33,6 @@ int main(int argc, char** argv) {
     return ReportOutcome(kProgram, absl::InvalidArgumentError("--world is required (see --help)"));
   }
   const absl::StatusOr<bool> job_failed = server::ServeJob(folder, options, UniqueFd(ready_fd));
-  if (!job_failed.ok()) return ReportOutcome(kProgram, job_failed.status());
-  return *job_failed ? kExitFailed : kExitDone;
+  const int status = ReportOutcome(kProgram, job_failed.status());
+  return job_failed.value_or(false) ? kExitFailed : status;
 }

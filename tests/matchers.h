@@ -26,9 +26,9 @@ std::string ErrorOf(const T& outcome) {
 
 // Returns the value, if there is one. An error ends the test.
 template <typename T>
-auto Must(T outcome) {
+auto Must(T&& outcome) {
   if (!outcome.ok()) throw std::runtime_error(ErrorOf(outcome));
-  if constexpr (requires { outcome.status(); }) return *std::move(outcome);
+  if constexpr (requires { outcome.status(); }) return *std::forward<T>(outcome);
 }
 
 template <typename... Parts>

@@ -77,8 +77,8 @@ absl::Status ChangeProfiling(Client& client, const Arguments& arguments, v1::Sel
   }
   if (report.state.missing().empty()) return absl::OkStatus();
   return absl::DeadlineExceededError(
-      StrCat(report.state.job_ended() ? "the job ended" : "the change stands, but time ran out",
-             " before ", DescribeRanks(report.state.missing()), " applied it"));
+      StrCat("the change stands, but ", DescribeRanks(report.state.missing()),
+             report.state.settled() ? " exited before applying it" : " did not apply it in time"));
 }
 
 }  // namespace
@@ -96,11 +96,11 @@ absl::Status Status(Client& client, const Arguments& arguments) {
   MUSTER_RETURN_IF_ERROR(arguments.output.watch
                              ? Show(client, arguments.output, ask)
                              : Print(Format<v1::GetStatusResponse>(status, arguments.output)));
-  if (status.state() == v1::JOB_STATE_FAILED) return absl::AbortedError("the job has failed");
-  if (status.state() == v1::JOB_STATE_FINISHED ||
-      (status.state() == v1::JOB_STATE_RUNNING && !status.read_only())) {
-    return absl::OkStatus();
+  if (status.read_only() && client::HasEnded(status.state())) {
+    Warn("this job has ended, and no new daemon has started in its folder");
   }
+  if (status.state() == v1::JOB_STATE_FAILED) return absl::AbortedError("the job has failed");
+  if (client::HasEnded(status.state()) || client::IsRunning(status)) return absl::OkStatus();
   return absl::DeadlineExceededError(
       StrCat("the job is not running after ", arguments.job.timeout_seconds, " s"));
 }
@@ -176,7 +176,11 @@ absl::Status Steps(Client& client, const Arguments& arguments) {
 }
 
 absl::Status Stop(Client& client, const Arguments& arguments) {
-  return Print(Format(client.Stop(), arguments.output));
+  const absl::StatusOr<v1::StopResponse> stopped = client.Stop();
+  MUSTER_RETURN_IF_ERROR(Print(Format(stopped, arguments.output)));
+  if (stopped->unconfirmed().empty()) return absl::OkStatus();
+  return absl::UnavailableError(StrCat(DescribeRanks(stopped->unconfirmed()),
+                                       " could not be reached, and may still be running"));
 }
 
 }  // namespace muster::cli

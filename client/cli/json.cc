@@ -59,7 +59,8 @@ Json Row(const v1::Host& host) {
 Json Row(const v1::AppliedSelection& applied) {
   return {{"rank", applied.rank()},
           {"applied_step", applied.applied_step()},
-          {"selected", applied.selected()}};
+          {"selected", applied.selected()},
+          {"window_over", applied.window_over()}};
 }
 
 Json Row(const v1::Timing& timing) {
@@ -198,7 +199,7 @@ std::string ToJson(const v1::ListStepsResponse& steps) {
   return Line({{"steps", Rows(steps.steps())}});
 }
 std::string ToJson(const v1::StopResponse& stopped) {
-  return Line({{"state", NameOf(stopped.state())}});
+  return Line({{"state", NameOf(stopped.state())}, {"unconfirmed", stopped.unconfirmed()}});
 }
 
 std::string ToCsv(const v1::ListRanksResponse& ranks) { return Csv(ranks.ranks()); }

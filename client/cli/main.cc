@@ -151,9 +151,10 @@ class Cli {
   int StartJob() {
     const bool has_world = daemon_flags_->count("--world") > 0;
     if (!has_world && !agent_.nproc) return Refuse("`muster run` needs -n, the number of workers");
-    RunRequest request = {arguments_.job, daemon_.layout,
-                          agent_.nproc.value_or(daemon_.layout.world), GivenFlags(*daemon_flags_),
-                          GivenFlags(*agent_flags_)};
+    RunRequest request = {
+        arguments_.job,           daemon_.layout, agent_.nproc.value_or(daemon_.layout.world),
+        HostNameOf(agent_),       daemon_.fresh,  GivenFlags(*daemon_flags_),
+        GivenFlags(*agent_flags_)};
     if (!has_world) request.layout.world = request.num_workers;
     if (!agent_.command.empty()) request.agent_flags.emplace_back("--");
     std::ranges::copy(agent_.command, std::back_inserter(request.agent_flags));

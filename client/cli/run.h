@@ -11,7 +11,9 @@ struct RunRequest {
   JobOptions job;
   LayoutSpec layout;
   int num_workers = 1;
-  std::vector<std::string> daemon_flags;  // All but --job and --world.
+  std::string host;
+  bool fresh = false;
+  std::vector<std::string> daemon_flags;  // All but --job, --world and --fresh.
   std::vector<std::string> agent_flags;   // All but --job and --nproc, with the command last.
 };
 

@@ -7,6 +7,7 @@
 #include <absl/strings/str_join.h>
 
 #include "client/cli/table.h"
+#include "client/client.h"
 
 namespace muster::cli {
 namespace {
@@ -125,9 +126,8 @@ std::string DescribeRanks(absl::Span<const int> ranks) {
 std::string ToText(const v1::GetStatusResponse& status) {
   std::string state = NameOf(status.state());
   if (status.stop_requested()) state += " (stopped on request)";
-  const bool ended =
-      status.state() == v1::JOB_STATE_FINISHED || status.state() == v1::JOB_STATE_FAILED;
-  if (status.read_only() && !ended) state += " when last seen; its daemon is not running";
+  if (status.read_only() && !client::HasEnded(status.state()))
+    state += " when last seen; its daemon is not running";
   const absl::StatusOr<Layout> layout = FromProto(status.layout());
 
   std::string text = Field("state", state) + Field("generation", StrCat(status.generation()));
@@ -212,14 +212,17 @@ std::string ToText(const ProfileReport& report) {
 
   std::map<int64_t, std::vector<int>> by_step;
   std::vector<int> selected;
+  std::vector<int> done;
   for (const v1::AppliedSelection& applied : state.ranks()) {
     by_step[applied.applied_step()].push_back(applied.rank());
     if (applied.selected()) selected.push_back(applied.rank());
+    if (applied.selected() && applied.window_over()) done.push_back(applied.rank());
   }
   for (const auto& [step, ranks] : by_step) {
     text += Field("applied", StrCat("at step ", step, " by ", DescribeRanks(ranks)));
   }
   if (!selected.empty()) text += Field("selected", DescribeRanks(selected));
+  if (!done.empty()) text += Field("window", StrCat("is over on ", DescribeRanks(done)));
   if (!state.missing().empty()) text += Field("not yet", DescribeRanks(state.missing()));
   return text;
 }

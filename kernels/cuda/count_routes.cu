@@ -108,6 +108,10 @@ __global__ void AddEarlierTiles(CountRoutesArgs args) {
 
 }  // namespace
 
+Status CudaKernels::LoadCountKernels() {
+  return LoadKernels(CountWithinTiles, ScanTiles, AddEarlierTiles);
+}
+
 size_t CudaKernels::CountWorkspaceBytes(const Routes& routes) const {
   return (1 + NumTiles(routes) * routes.placement.num_bins()) * sizeof(int32_t);
 }

@@ -7,6 +7,15 @@ namespace muster::kernels {
 // Launches on the calling thread's current device.
 class CudaKernels final : public Kernels {
  public:
+  // CUDA would load each kernel at its first launch, and wait for the running ones to do so. Behind
+  // a collective, that is a wait for the slowest rank.
+  static Status Load() {
+    for (const auto load : {LoadIndexKernels, LoadCountKernels, LoadRowKernels, LoadLossKernels}) {
+      MUSTER_RETURN_IF_ERROR(load());
+    }
+    return {};
+  }
+
   Status ForEach(int64_t count, const IndexKernel& kernel, Stream stream) const override;
   size_t CountWorkspaceBytes(const Routes& routes) const override;
   Status CountRoutes(const CountRoutesArgs& args, Stream stream) const override;
@@ -15,6 +24,12 @@ class CudaKernels final : public Kernels {
   Status ExpandWeighted(const ExpandWeightedArgs& args, Stream stream) const override;
   Status ZeroRows(const ZeroRowsArgs& args, Stream stream) const override;
   Status SumLosses(const SumLossesArgs& args, Stream stream) const override;
+
+ private:
+  static Status LoadIndexKernels();
+  static Status LoadCountKernels();
+  static Status LoadRowKernels();
+  static Status LoadLossKernels();
 };
 
 }  // namespace muster::kernels

@@ -15,7 +15,14 @@ __global__ void RunLoop(Loop<Function> loop) {
   if (const int64_t i = ThreadIndex(); i < loop.count) loop.function(i);
 }
 
+template <typename... Functions>
+Status LoadLoops(const std::variant<Functions...>& /*any*/) {
+  return LoadKernels(RunLoop<Functions>...);
+}
+
 }  // namespace
+
+Status CudaKernels::LoadIndexKernels() { return LoadLoops(IndexKernel()); }
 
 Status CudaKernels::ForEach(int64_t count, const IndexKernel& kernel, Stream stream) const {
   return std::visit(

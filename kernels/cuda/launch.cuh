@@ -30,6 +30,15 @@ __device__ T WarpSum(T value) {
   return value;
 }
 
+template <typename... Args>
+Status LoadKernels(void (*... kernels)(Args)) {
+  for (const void* kernel : {reinterpret_cast<const void*>(kernels)...}) {
+    cudaFuncAttributes ignored;
+    MUSTER_RETURN_IF_ERROR(CudaStatus(cudaFuncGetAttributes(&ignored, kernel), "load a kernel"));
+  }
+  return {};
+}
+
 template <typename Args>
 Status LaunchBlocks(void (*kernel)(Args), int64_t num_blocks, int block_threads, Stream stream,
                     const Args& args) {

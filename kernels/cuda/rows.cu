@@ -151,6 +151,17 @@ __global__ void ZeroRanges(ZeroRowsArgs args) {
 
 }  // namespace
 
+Status CudaKernels::LoadRowKernels() {
+  const auto load = []<typename P>(P) {
+    return LoadKernels(ExpandSegments<P>, ReduceSegments<P>, ExpandWeightedLinks<P>, ZeroRanges<P>);
+  };
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+    MUSTER_RETURN_IF_ERROR(WithWidestPack(dtype, /*hidden=*/kVectorBytes, {}, load));
+    MUSTER_RETURN_IF_ERROR(WithWidestPack(dtype, /*hidden=*/1, {}, load));
+  }
+  return {};
+}
+
 Status CudaKernels::ExpandRows(const ExpandRowsArgs& args, Stream stream) const {
   const LinkedTokens& linked = args.linked;
   return WithWidestPack(

@@ -26,6 +26,8 @@ __global__ void SumLossesInBlock(SumLossesArgs args) {
 
 }  // namespace
 
+Status CudaKernels::LoadLossKernels() { return LoadKernels(SumLossesInBlock); }
+
 Status CudaKernels::SumLosses(const SumLossesArgs& args, Stream stream) const {
   return LaunchBlocks(SumLossesInBlock, 1, kThreads, stream, args);
 }

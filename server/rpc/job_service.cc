@@ -108,8 +108,8 @@ class JobService final : public v1::JobService::CallbackService {
     Unary* reactor = context->DefaultReactor();
     // Whichever way the call ends, it is a success if the job has.
     const auto reply = [this, response, reactor](const absl::Status& status) {
-      const bool ended = coordinator_.Read([&](const Job& job, absl::Time /*now*/) {
-        response->set_state(job.lifecycle().record().state());
+      const bool ended = coordinator_.Read([&](const Job& job, absl::Time now) {
+        *response = DescribeStop(job, now);
         return job.lifecycle().has_ended();
       });
       reactor->Finish(ended ? grpc::Status::OK : ToGrpc(status));

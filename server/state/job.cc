@@ -31,9 +31,11 @@ bool IsEventful(const v1::Report& before, const v1::Report& after) {
 
 }  // namespace
 
-std::unique_ptr<Job> Job::Begin(std::string id, const Layout& layout, int max_restarts) {
+std::unique_ptr<Job> Job::Begin(std::string id, const Layout& layout, int max_restarts,
+                                std::string predecessor_id) {
   return std::unique_ptr<Job>(
-      new Job(Lifecycle::NewRecord(std::move(id), layout, max_restarts), layout));
+      new Job(Lifecycle::NewRecord(std::move(id), layout, max_restarts, std::move(predecessor_id)),
+              layout));
 }
 
 absl::StatusOr<std::unique_ptr<Job>> Job::Resume(const Records& records, absl::Time now) {
@@ -57,7 +59,10 @@ absl::Status Job::OnHello(const v1::Hello& hello, absl::Time now) {
                                                 " and the daemon protocol ", v1::PROTOCOL_1));
   }
   if (!hello.job_id().empty() && hello.job_id() != lifecycle_.record().id()) {
-    return absl::FailedPreconditionError("this agent's job is over, and its folder has a new one");
+    // A daemon that has merely lost its folder must not take the training down.
+    return hello.job_id() == lifecycle_.record().predecessor_id()
+               ? absl::AbortedError("this agent's job was set aside for a new one")
+               : absl::FailedPreconditionError("the daemon in this folder has another job");
   }
   const AgentId agent = {hello.agent_id()};
   if (lifecycle_.is_ending() && roster_.Find(agent) == nullptr) {
@@ -178,7 +183,13 @@ absl::StatusOr<bool> Job::IsCurrent(const AgentId& agent, int64_t generation) co
 void Job::NoticeFailure(const Host& host, absl::Time now) {
   const auto& workers = host.report().workers();
   const auto dead = std::ranges::find(workers, v1::WORKER_PHASE_DEAD, &v1::WorkerStatus::phase);
-  if (dead == workers.end() || lifecycle_.record().order() != v1::ORDER_RUN) return;
+  if (dead == workers.end()) return;
+  // Reports can overtake each other, above all when the daemon has been away.
+  const v1::Failure& blamed = lifecycle_.record().failure();
+  const bool is_truer_cause = !lifecycle_.current_failure().empty() && blamed.has_rank() &&
+                              roster_.HostOf(blamed.rank())->worker(blamed.rank()).lost_peer() &&
+                              !dead->lost_peer();
+  if (lifecycle_.record().order() != v1::ORDER_RUN && !is_truer_cause) return;
 
   v1::Failure failure;
   failure.set_rank(host.first_rank() + static_cast<int>(dead - workers.begin()));
@@ -186,12 +197,19 @@ void Job::NoticeFailure(const Host& host, absl::Time now) {
   std::string message = DescribeDeath(roster_.layout(), failure.rank(), host.name(), *dead);
   // A host that goes down reports nothing, and the first to complain is one of its peers.
   for (const Host* other : roster_.hosts()) {
-    if (roster_.StateOf(other->first_rank(), now) != v1::RANK_STATE_UNREACHABLE) continue;
+    const bool unreachable =
+        roster_.StateOf(other->first_rank(), now) == v1::RANK_STATE_UNREACHABLE;
+    if (!unreachable || (dead->attached() && !dead->lost_peer())) continue;
     message += StrCat(", while host ", other->name(), " was unreachable");
     break;
   }
   failure.set_message(message);
-  lifecycle_.Fail(std::move(failure), /*may_restart=*/!host.report().leaving());
+  if (is_truer_cause) {
+    effects_.warnings.push_back("the cause was earlier: " + message);
+    lifecycle_.Reblame(std::move(failure));
+  } else {
+    lifecycle_.Fail(std::move(failure), /*may_restart=*/!host.report().leaving());
+  }
 }
 
 void Job::NoteLifecycle() {

@@ -22,7 +22,8 @@ class Job {
     std::vector<std::string> warnings;
   };
 
-  static std::unique_ptr<Job> Begin(std::string id, const Layout& layout, int max_restarts);
+  static std::unique_ptr<Job> Begin(std::string id, const Layout& layout, int max_restarts,
+                                    std::string predecessor_id = "");
   // Null if the records hold no job.
   static absl::StatusOr<std::unique_ptr<Job>> Resume(const Records& records, absl::Time now);
 

@@ -6,8 +6,10 @@
 
 namespace muster::server {
 
-record::Job Lifecycle::NewRecord(std::string id, const Layout& layout, int max_restarts) {
+record::Job Lifecycle::NewRecord(std::string id, const Layout& layout, int max_restarts,
+                                 std::string predecessor_id) {
   record::Job record;
+  record.set_predecessor_id(std::move(predecessor_id));
   record.set_id(std::move(id));
   *record.mutable_layout() = ToProto(layout);
   record.set_max_restarts(max_restarts);

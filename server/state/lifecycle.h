@@ -13,7 +13,8 @@ namespace muster::server {
 // A silent agent is no failure: its workers may well be training.
 class Lifecycle {
  public:
-  static record::Job NewRecord(std::string id, const Layout& layout, int max_restarts);
+  static record::Job NewRecord(std::string id, const Layout& layout, int max_restarts,
+                               std::string predecessor_id);
   explicit Lifecycle(record::Job record) : record_(std::move(record)) {}
 
   // Each of these three has no effect on a job that is past it.
@@ -22,6 +23,9 @@ class Lifecycle {
   // purpose.
   void RestartForNewAgent(const Host& host);
   void Stop();
+
+  // Replaces a failure that has turned out to be the effect of this one.
+  void Reblame(v1::Failure failure) { *record_.mutable_failure() = std::move(failure); }
 
   // Makes whatever moves the hosts' state allows. Returns whether a new generation began.
   bool Advance(const Roster& roster, absl::Time now);

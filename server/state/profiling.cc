@@ -120,6 +120,9 @@ std::vector<std::string> Profiling::WarningsFor(const v1::Selection& selection,
     warnings.push_back(StrCat("nothing in this job has the name '", op,
                               "' so far; the nearest is '", NearestName(op, known), "'"));
   }
+  if (!roster.complete() && filter_ && !filter_->hosts().empty()) {
+    warnings.emplace_back("hosts are still joining, so the filter's host names were not checked");
+  }
   bool matches_any = !roster.complete();
   for (int rank = 0; rank < roster.layout().world() && !matches_any; ++rank) {
     matches_any = Selects(roster, rank);

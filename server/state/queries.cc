@@ -64,6 +64,16 @@ v1::GetStatusResponse GetStatus(const Job& job, absl::Time now) {
   return status;
 }
 
+v1::StopResponse DescribeStop(const Job& job, absl::Time now) {
+  v1::StopResponse response;
+  response.set_state(job.lifecycle().record().state());
+  for (int rank = 0; rank < job.roster().layout().world(); ++rank) {
+    const bool unreachable = job.roster().StateOf(rank, now) == v1::RANK_STATE_UNREACHABLE;
+    if (unreachable && !job.roster().HostOf(rank)->report().idle()) response.add_unconfirmed(rank);
+  }
+  return response;
+}
+
 absl::StatusOr<v1::ListRanksResponse> ListRanks(const Job& job, const v1::ListRanksRequest& request,
                                                 absl::Time now) {
   const Roster& roster = job.roster();
@@ -109,24 +119,28 @@ absl::StatusOr<v1::GetTopologyResponse> GetTopology(const Job& job,
 
 absl::StatusOr<v1::GetProfilingResponse> GetProfiling(const Job& job,
                                                       const v1::GetProfilingRequest& request,
-                                                      absl::Time /*now*/) {
+                                                      absl::Time now) {
   const Roster& roster = job.roster();
   const v1::ScheduledSelection& scheduled = job.profiling().scheduled();
   v1::GetProfilingResponse response;
   *response.mutable_selection() = scheduled.selection();
   response.set_revision(scheduled.revision());
   response.set_target_step(scheduled.target_step());
-  response.set_job_ended(job.lifecycle().has_ended());
+  response.set_settled(true);
   if (scheduled.revision() == 0) return response;
 
   for (int rank = 0; rank < roster.layout().world(); ++rank) {
     const Host* host = roster.HostOf(rank);
     if (host == nullptr || host->worker(rank).applied_revision() != scheduled.revision()) {
       response.add_missing(rank);
+      const v1::RankState state = roster.StateOf(rank, now);
+      const bool exited = state == v1::RANK_STATE_FINISHED || state == v1::RANK_STATE_DEAD;
+      if (!exited && !job.lifecycle().has_ended()) response.set_settled(false);
     } else if (!request.missing_only()) {
       v1::AppliedSelection& applied = *response.add_ranks();
       applied.set_rank(rank);
       applied.set_applied_step(host->worker(rank).applied_step());
+      applied.set_window_over(host->worker(rank).window_over());
       applied.set_selected(job.profiling().Selects(roster, rank));
     }
   }

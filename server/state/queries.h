@@ -7,6 +7,7 @@ namespace muster::server {
 
 // Leaves read_only unset.
 v1::GetStatusResponse GetStatus(const Job& job, absl::Time now);
+v1::StopResponse DescribeStop(const Job& job, absl::Time now);
 
 absl::StatusOr<v1::ListRanksResponse> ListRanks(const Job& job, const v1::ListRanksRequest& request,
                                                 absl::Time now);

@@ -67,7 +67,7 @@ absl::StatusOr<Roster::Admission> Roster::Admit(const v1::Hello& hello, absl::Ti
   }
   const v1::HostInfo& info = hello.host();
   if (!hello.job_id().empty()) {
-    return absl::FailedPreconditionError(
+    return absl::AbortedError(
         StrCat("another agent has taken over the ranks of host ", info.name()));
   }
   const auto named = hosts_.find(info.name());
@@ -107,7 +107,8 @@ absl::Status Roster::CheckNewcomer(const v1::HostInfo& info, const Host* namesak
   if (info.devices_size() > room || (namesake != nullptr && info.devices_size() != room)) {
     return absl::ResourceExhaustedError(
         StrCat(who, " offers ", Plural(info.devices_size(), "worker"), ", but the world of ",
-               layout_.world(), " has room for ", room));
+               layout_.world(), " has room for ", room,
+               complete() ? "; `musterd --fresh` would begin a new job" : ""));
   }
   if (!hosts_.empty() && OnCpu(hosts_.begin()->second.saved.info()) != OnCpu(info)) {
     return absl::FailedPreconditionError(StrCat(who, " would train on ",

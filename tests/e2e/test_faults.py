@@ -1,6 +1,7 @@
 import os
 import signal
 import sqlite3
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -40,7 +41,12 @@ def test_a_worker_in_a_rendezvous_hears_of_the_failure(job):
 
 
 def test_a_worker_that_ignores_sigterm_is_killed(job):
-    script = 'trap "" TERM; [ $RANK = 0 ] && touch ready && sleep 600; until [ -e ready ]; do :; done; exit 3'
+    script = """
+    trap "" TERM
+    [ $RANK = 0 ] && touch ready && sleep 600
+    until [ -e ready ]; do sleep 0.05; done
+    exit 3
+    """
     assert "rank 1" in job.run("muster run -n 2 -- sh -c", script, status=1).stderr
     assert job.ask("rank 0")["ending"] == "was killed by SIGKILL"
 
@@ -65,7 +71,12 @@ def test_nothing_outlives_its_agent(job, ending):
 
 
 def test_signals_reach_the_workers(job):
-    script = 'trap "echo usr1" USR1; trap "echo saved; exit 0" TERM; echo up; while :; do sleep 0.05; done'
+    script = """
+    trap "echo usr1" USR1
+    trap "echo saved; exit 0" TERM
+    echo up
+    while :; do sleep 0.05; done
+    """
     run = job.start("muster run -n 2 -- bash -c", script)
     wait_for(lambda: run.output.count("up\n") == 2)
     run.send_signal(signal.SIGUSR1)
@@ -73,6 +84,22 @@ def test_signals_reach_the_workers(job):
     run.terminate()
     assert run.finish() == 0
     assert run.output.count("saved") == 2
+
+
+@pytest.mark.parametrize("ending", ["stop", "signal every process"])
+def test_a_trainer_under_a_wrapper_has_time_to_save(job, ending):
+    (job.directory / "train.sh").write_text(
+        'trap "sleep 1; touch saved; exit" TERM; touch ready; while :; do sleep 0.05; done'
+    )
+    run = job.start("muster run -n 1 -- sh -c", "echo $PPID > agent; bash train.sh; true")
+    wait_for((job.directory / "ready").exists)
+    if ending == "stop":
+        job.run("muster stop")
+    else:
+        os.kill(int((job.directory / "agent").read_text()), signal.SIGTERM)
+        run.terminate()
+    run.finish()
+    assert (job.directory / "saved").exists()
 
 
 def test_an_interrupt_ends_the_job_and_restarts_nothing(job):
@@ -87,7 +114,13 @@ def test_an_interrupt_ends_the_job_and_restarts_nothing(job):
 
 def test_a_restart_is_a_new_generation_that_refuses_the_old(job):
     script = f"""
-    [ $TORCHELASTIC_RESTART_COUNT = 0 ] && exit $RANK
+    if [ $TORCHELASTIC_RESTART_COUNT = 0 ]; then
+        [ $RANK = 0 ] && exit
+        setsid flock held sh -c 'touch ready; sleep 600' &
+        until [ -e ready ]; do sleep 0.05; done
+        exit 1
+    fi
+    flock --wait 30 held true || exit 8
     MUSTER_GENERATION=1 {TEST_WORKER} pairs && exit 9
     exec {TEST_WORKER} pairs
     """
@@ -137,6 +170,54 @@ def test_a_job_that_was_killed_whole_starts_again(job):
     job.run("muster-worker --host n1 --nproc 2 --steps 2")
     status = job.ask("status")
     assert (status["state"], status["generation"], status["step"]) == ("finished", 2, 2)
+
+
+def test_the_right_rank_is_blamed_though_the_daemon_hears_of_another_first(job):
+    daemon, agents = job.start_cluster("--ep 2", per_host=1)
+    job.wait_for_step(1)
+    pids = job.pids()
+    agents[0].send_signal(signal.SIGSTOP)
+    os.kill(pids[0], signal.SIGKILL)
+    wait_for(lambda: job.ask("status")["state"] == "failed")
+    agents[0].send_signal(signal.SIGCONT)
+    assert daemon.finish() == 1
+    assert job.ask("status")["failure"]["rank"] == 0
+
+
+def test_only_fresh_replaces_a_job_that_may_be_training(job):
+    daemon, (agent,) = job.start_cluster("", ["n1"], 1)
+    daemon.kill()
+    daemon.wait()
+    assert "host n1 may still be running" in job.run("muster run -n 1 -- true", status=1).stderr
+    job.start("muster run -n 1 --fresh")
+    assert agent.finish() == 1
+    assert "set aside" in agent.output
+
+
+def test_a_job_that_was_being_stopped_is_not_resumed(job):
+    script = 'trap "" TERM; touch ready; sleep 600'
+    daemon, (agent,) = job.start_cluster("", ["n1"], 1, ("--", "sh", "-c", script))
+    wait_for((job.directory / "ready").exists)
+    job.start("muster stop")
+    wait_for(lambda: "stopping" in daemon.output)
+    for process in (daemon, agent):
+        process.kill()
+        process.wait()
+    job.start("musterd --world 1")
+    assert job.run("muster-worker --host n2 -- echo ran").stdout == "ran\n"
+
+
+def test_a_log_that_nobody_reads_blocks_no_command(job):
+    unread = subprocess.Popen(
+        ["muster", "run", "-n", "1", "--", "sh", "-c", "yes >&2"],
+        stderr=subprocess.PIPE,
+        cwd=job.directory,
+        env=job.env,
+    )
+    with unread:
+        job.ask("status --wait")
+        assert job.ask("stop")["state"] == "finished"
+        unread.communicate()
 
 
 def test_a_new_job_sets_the_old_record_aside(job):

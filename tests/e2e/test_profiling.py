@@ -33,7 +33,6 @@ def test_a_selection_holds_from_one_step_for_one_op_on_some_ranks(job):
 
     first = applied_step(job.ask("profile on --ops ep_dispatch --where cp=1 --wait"))
     last = applied_step(job.ask("profile off --wait"))
-    job.wait_for_step(last + 10)
     expected = {("ep_dispatch", 1): last - first, ("ep_dispatch", 3): last - first}
     assert counts(job) == expected
     assert counts(job, f"--steps {first + 1}:{first + 3}") == {("ep_dispatch", None): 4}
@@ -50,6 +49,8 @@ def test_a_window_with_a_period_ends_by_itself(job):
     on = job.ask("profile on --steps 6 --every 3 --wait --ops", "Loss_Aggregate, ALL_REDUCE")
     job.wait_for_step(applied_step(on) + 25)
     assert counts(job, "") == {("loss_aggregate", None): 8, ("all_reduce", None): 16}
+
+    assert "is over on ranks 0-3" in job.run("muster profile show").stdout
 
     rows = list(csv.DictReader(job.run("muster timings --by host,group --csv").stdout.splitlines()))
     assert [(r["group"], r["host"], r["bytes"]) for r in rows if r["op"] == "loss_aggregate"] == [

@@ -60,6 +60,11 @@ def test_the_demo_tells_the_whole_story(job):
     assert text.rindex("finished") > text.index("$ muster stop")
 
 
+def test_the_example_runs(job):
+    done = job.run(f"muster run -n 2 --ep 2 --device cpu -- {BUILD}/examples/moe_layer")
+    assert done.stdout == "loss 4.25, dx 1.25 1.5\n"
+
+
 def test_libmuster_keeps_to_itself(job):
     library = BUILD / "lib" / "libmuster.so"
     needed = (

@@ -30,7 +30,8 @@ class Layer {
         tokens_(r.Upload(std::vector<float>(r.rank == 2 ? 0 : 16, 1), kFloat, 8)),
         ids_(r.Upload(r.rank == 2 ? std::vector<float>() : std::vector<float>{2, 3, 3, 4},
                       DType::kInt32, 2)),
-        weights_(r.Upload(std::vector<float>(ids_.size(), 1), kFloat, 2)) {}
+        weights_(r.Upload(std::vector<float>(ids_.size(), 1), kFloat, 2)),
+        sum_(r.Upload({1}, kFloat)) {}
 
   std::map<std::string, sim::Counters> Costs() {
     const CallOptions& call = r_.call;
@@ -49,7 +50,7 @@ class Layer {
          })},
         {"loss_aggregate",
          CostOf([&] { Must(AggregateTokenLosses(r_.world, weights_, weights_, {}, call)); })},
-        {"all_reduce", CostOf([&] { Must(r_.world.AllReduce(nullptr, 0, call)); })},
+        {"all_reduce", CostOf([&] { Must(r_.world.AllReduce(sum_.data<float>(), 1, call)); })},
         {"region", CostOf([&] {
            const Region region = r_.session->Timed("region", {.stream = call.stream});
          })}};
@@ -61,6 +62,7 @@ class Layer {
   Tensor tokens_;
   Tensor ids_;
   Tensor weights_;
+  Tensor sum_;
 };
 
 TEST(GpuCost, LossesAndStepsReturnWhileTheDeviceIsPaused) {
@@ -124,6 +126,13 @@ TEST(GpuCost, ProfilingAddsNoWaitToAnyOpAndNothingToAnUnselectedOne) {
   });
 }
 
+TEST(GpuCost, DroppingAnExpertLayerWaitsForNothing) {
+  RunOnGpus(2, [](Rank& r) {
+    std::optional<ExpertParallel> experts = r.Experts({.num_experts = 2});
+    EXPECT_EQ(CostOf([&] { experts.reset(); }).host_syncs, 0);
+  });
+}
+
 TEST(GpuCost, EventsAreUsedAgainOnceRead) {
   RunOnGpus(1, [](Rank& r) {
     Select(r, Listing({}));
@@ -162,6 +171,16 @@ TEST(GpuFailure, AHungCollectiveFailsALaterStep) {
     EXPECT_THAT(status.message(), Mentions("step 0", "MUSTER_OP_TIMEOUT"));
     r.session.reset();
     r.page.steps.Drain([](const StepRecord& step) { ADD_FAILURE() << "a loss of " << step.loss; });
+  });
+}
+
+TEST(GpuFailure, ATrainerThatHangsReadingItsLossIsFreedThoughAnotherGroupIsIdle) {
+  const ScopedVariable timeout("MUSTER_OP_TIMEOUT", "2");
+  RunOnGpus(2, [](Rank& r) {
+    const Group second = Must(r.session->GetGroup("dp"));
+    if (r.rank == 1) return;
+    r.ReadOne(Must(AggregateLoss(second, r.Upload({1}, kFloat), 1, {}, r.call)).value());
+    EXPECT_THAT(ErrorOf(r.session->Health()), Mentions("step 0", "MUSTER_OP_TIMEOUT"));
   });
 }
 

@@ -90,11 +90,13 @@ class PoisonAllocator final : public Allocator {
   Group group_;
 };
 
+// Says so if the suite leaves the GPU out, which it may never do with the simulator.
 TEST(Gpu, IsPresent) {
-  if (BackendFor(DeviceKind::kCuda).NumDevices() == 0) {
-    GTEST_SKIP() << "this build or this machine has no GPU, so its suite ran on the CPU alone";
-  }
-  EXPECT_THAT(AvailableDevices(), ::testing::Contains(DeviceKind::kCuda));
+  const bool present = AvailableDevices().back() == DeviceKind::kCuda;
+#ifndef MUSTER_SIMULATED_GPU
+  if (!present) GTEST_SKIP() << "this build or this machine has no GPU, so it ran on the CPU alone";
+#endif
+  EXPECT_TRUE(present);
 }
 
 }  // namespace
@@ -173,6 +175,8 @@ void RunRanks(DeviceKind device, const LayoutSpec& layout, const std::function<v
     GTEST_SKIP() << "needs " << layout.world << " GPUs";
   setenv("MUSTER_OP_TIMEOUT", "40",
          /*overwrite=*/0);  // For the ranks that a failed one leaves waiting.
+  // NCCL would let ranks in one process reach into each other's memory pools, which are private.
+  setenv("NCCL_P2P_DIRECT_DISABLE", "1", /*overwrite=*/1);
   const FakeAgent agent(layout, device);
   InThreads(layout.world, [&](int index) {
     Rank rank(Must(Session::Init({.agent = agent.ContactFor(index)})), agent.page(index));

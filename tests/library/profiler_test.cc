@@ -113,6 +113,7 @@ TEST_P(Profiler, AChangeWaitsForItsStepAndItsWindowCountsFromThere) {
     Offer(r.page, selection);
     RunSteps(r, 12);
     EXPECT_EQ(Applied(r.page).step, 4);
+    EXPECT_EQ(Applied(r.page).window_over, 1);
     EXPECT_THAT(FinishAsText(r), ElementsAre("op@4", "op@6", "op@8"));
   });
 }

@@ -60,7 +60,7 @@ TEST(Joining, ARefusalNamesItsCauseAndChangesNothing) {
               Mentions("GPU-1", "host a"));
   EXPECT_THAT(ErrorOf(cluster.Join(WithGpu(HelloFrom("b", 2), "GPU-2"))), Mentions("GPU-2"));
   EXPECT_THAT(ErrorOf(cluster.Join(HelloFrom("b\033[2J", 1))), Mentions("printable"));
-  EXPECT_THAT(ErrorOf(cluster.Join(stranger)), Mentions("job is over"));
+  EXPECT_THAT(ErrorOf(cluster.Join(stranger)), Mentions("another job"));
   EXPECT_THAT(ErrorOf(cluster.Join(future)), Mentions("protocol 7"));
   EXPECT_EQ(cluster.Status().DebugString(), before);
 }

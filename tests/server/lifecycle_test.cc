@@ -50,6 +50,16 @@ TEST(Lifecycle, TheFirstDeathIsTheCause) {
   EXPECT_EQ(cluster.directives["n0"].order(), v1::ORDER_EXIT);
 }
 
+TEST(Lifecycle, ARankThatLostAPeerYieldsTheBlame) {
+  TestCluster cluster({.world = 4});
+  cluster.Start(2);
+  v1::Report effect = Death(cluster, "n0");
+  effect.mutable_workers(1)->set_lost_peer(true);
+  Must(cluster.Send("n0", effect));
+  Must(cluster.Send("n1", Death(cluster, "n1")));
+  EXPECT_THAT(cluster.directives["n0"].failure(), Mentions("rank 3"));
+}
+
 TEST(Lifecycle, ASilentAgentStopsNothing) {
   TestCluster cluster({.world = 4}, /*max_restarts=*/1);
   cluster.Start(2);
@@ -71,6 +81,7 @@ TEST(Lifecycle, AStopBlamesNobodyAndGivesUpOnALostHost) {
   cluster.Advance(absl::Seconds(5));
   EXPECT_EQ(cluster.Status().state(), v1::JOB_STATE_FINISHED);
   EXPECT_FALSE(cluster.Status().has_failure());
+  EXPECT_THAT(server::DescribeStop(*cluster.job, cluster.now).unconfirmed(), ElementsAre(2, 3));
 }
 
 TEST(Lifecycle, ARestartWaitsForEveryHostAndBeginsAGenerationWithNoKeys) {

@@ -33,7 +33,8 @@ static cudaError_t LaunchKernel(const cudaLaunchConfig_t* config, void (*kernel)
                                 const Arguments&... arguments) {
   static_assert((std::is_trivially_copyable_v<Parameters> && ...));
   static_assert((sizeof(Parameters) + ... + 0) <= 4096, "a kernel's parameters take 4 KB at most");
-  return Launch(*config, {[=] { kernel(arguments...); },
+  return Launch(*config, {reinterpret_cast<const void*>(kernel),
+                          [=] { kernel(arguments...); },
                           {__start_simulated_shared, __stop_simulated_shared}});
 }
 

@@ -30,6 +30,12 @@ void Queue(CUstream_st& stream, Work work) {
   });
 }
 
+// Returns whether the kernel had yet to be loaded on the current device.
+bool LoadKernel(const void* function) {
+  static auto* loaded = new std::set<std::pair<int, const void*>>;
+  return loaded->emplace(CurrentDevice(), function).second;
+}
+
 void RequireOn(const CUstream_st& stream, const void* address) {
   Require(DeviceOf(address).value_or(stream.device) == stream.device,
           "a stream is given another device's memory");
@@ -57,6 +63,7 @@ cudaError_t muster::sim::Launch(const cudaLaunchConfig_t& config, Kernel kernel)
   CUstream_st& stream = StreamOf(config.stream);
   if (stream.device != CurrentDevice()) return cudaErrorInvalidResourceHandle;
   ++ThreadCounters().kernels;
+  if (LoadKernel(kernel.function)) ++ThreadCounters().host_syncs;  // Loading waits for the device.
   Queue(stream, [=, kernel = std::move(kernel)] { RunGrid(grid.x, block.x, kernel); });
   return cudaSuccess;
 }
@@ -76,6 +83,13 @@ cudaError_t cudaGetDeviceCount(int* count) {
 cudaError_t cudaSetDevice(int device) {
   if (device < 0 || device >= kNumDevices) return cudaErrorInvalidDevice;
   CurrentDevice() = device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* function) {
+  const Lock lock = LockMachine();
+  *attributes = {};
+  LoadKernel(function);
   return cudaSuccess;
 }
 

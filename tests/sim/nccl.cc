@@ -6,6 +6,7 @@
 #include <cstring>
 #include <list>
 #include <map>
+#include <set>
 #include <vector>
 
 #include <nccl.h>
@@ -39,6 +40,7 @@ struct Clique {
   std::map<int, int> devices;                              // By rank.
   std::map<std::pair<int, int>, std::deque<Part*>> sends;  // By source and destination.
   std::map<std::pair<int, int>, std::deque<Part*>> receives;
+  std::set<std::pair<int, int>> connected;
   std::map<int, std::deque<Part*>> collectives;  // By rank.
 };
 
@@ -74,6 +76,7 @@ Network& State() {
 struct OpenGroup {
   std::vector<Part> parts;
   cudaStream_t stream = nullptr;
+  std::vector<ncclComm*> aborted;
 };
 
 thread_local std::optional<OpenGroup> open_group;
@@ -189,6 +192,10 @@ ncclResult_t Add(const Part& part, cudaStream_t stream) {
   if (sends != receives) {
     Require(part.peer >= 0 && part.peer < part.comm->clique->size, "a peer is out of range");
     Require(part.peer != part.comm->rank, "a send to oneself upsets NCCL's profiler events");
+    // The first message to a peer connects to it, which waits for that peer's host.
+    if (sends && part.comm->clique->connected.emplace(part.comm->rank, part.peer).second) {
+      ++ThreadCounters().host_syncs;
+    }
   }
   if (!receives) ThreadCounters().bytes_sent += static_cast<int64_t>(part.bytes);
   if (!open_group) return Submit({part}, stream);
@@ -198,6 +205,26 @@ ncclResult_t Add(const Part& part, cudaStream_t stream) {
   open_group->parts.push_back(part);
   open_group->stream = stream;
   return ncclSuccess;
+}
+
+void Abort(const std::vector<ncclComm*>& comms) {
+  for (ncclComm* comm : comms) {
+    Require(!comm->gone, "a communicator is used after it was freed");
+    Require(State().open_groups == 0, "a communicator is aborted while a thread is inside a group");
+    comm->gone = true;
+    comm->in_progress = nullptr;
+    Clique& clique = *comm->clique;
+    clique.collectives.erase(comm->rank);
+    std::erase_if(clique.sends, [&](const auto& entry) { return entry.first.first == comm->rank; });
+    std::erase_if(clique.receives,
+                  [&](const auto& entry) { return entry.first.second == comm->rank; });
+  }
+  for (const ncclComm* comm : comms) {
+    for (const ncclComm& other : State().comms) {
+      Require(other.gone || other.device != comm->device || other.num_unfinished == 0,
+              "an abort would wait for another communicator's kernel, which may never end");
+    }
+  }
 }
 
 size_t BytesOf(size_t count, ncclDataType_t type) {
@@ -284,15 +311,11 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   const Lock lock = LockMachine();
-  Require(!comm->gone, "a communicator is used after it was freed");
-  Require(State().open_groups == 0, "a communicator is aborted while a thread is inside a group");
-  comm->gone = true;
-  comm->in_progress = nullptr;
-  Clique& clique = *comm->clique;
-  clique.collectives.erase(comm->rank);
-  std::erase_if(clique.sends, [&](const auto& entry) { return entry.first.first == comm->rank; });
-  std::erase_if(clique.receives,
-                [&](const auto& entry) { return entry.first.second == comm->rank; });
+  if (open_group) {
+    open_group->aborted.push_back(comm);
+  } else {
+    Abort({comm});
+  }
   return ncclSuccess;
 }
 
@@ -310,6 +333,7 @@ ncclResult_t ncclGroupEnd() {
   OpenGroup group = std::move(*open_group);
   open_group.reset();
   --State().open_groups;
+  Abort(group.aborted);
   return group.parts.empty() ? ncclSuccess : Submit(std::move(group.parts), group.stream);
 }
 

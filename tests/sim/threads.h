@@ -21,6 +21,7 @@ struct Position {
 extern Position position;
 
 struct Kernel {
+  const void* function;
   std::function<void()> thread_body;
   std::span<char> shared_memory;
 };

@@ -84,11 +84,15 @@ class Agent {
     if (std::exchange(connected_, false)) last_busy_ = now_;
     if (disconnected.why.code() != link_error_.code()) {
       link_error_since_ = now_;
-      if (has_ranks() && directive_.order() != v1::ORDER_EXIT) {
+      if (has_ranks() && directive_.order() != v1::ORDER_EXIT &&
+          !absl::IsAborted(disconnected.why)) {
         LogWarning(StrCat("going on without the daemon: ", disconnected.why.message()));
       }
     }
     link_error_ = disconnected.why;
+    if (absl::IsAborted(link_error_) && crew_ != nullptr) {
+      crew_->Halt(std::string(link_error_.message()), now_);
+    }
   }
 
   void On(const v1::DaemonMessage& message) {
@@ -99,7 +103,10 @@ class Agent {
 
   void Obey(const v1::Directive& directive) {
     // The daemon begins a generation only once the workers of the one before are gone.
-    if (directive.generation() != directive_.generation()) crew_.reset();
+    if (directive.generation() != directive_.generation() && crew_ != nullptr) {
+      crew_.reset();
+      janitor_.Sweep();
+    }
     directive_ = directive;
     connected_ = true;
     report_now_ = true;
@@ -131,15 +138,15 @@ class Agent {
       link_.Send(std::move(message));
     }
     const bool workers_gone = crew_ != nullptr ? crew_->is_gone() : is_halted();
-    const bool due = report_now_ || now_ >= next_report_ || (workers_gone && !batcher_.all_sent());
+    const bool due = report_now_ || now_ >= next_report_ || (workers_gone && batcher_.can_send());
     if (!due || link_.is_backed_up()) return;
 
     v1::AgentMessage message;
     v1::Report& report = *message.mutable_report();
     report.set_generation(directive_.generation());
-    if (crew_ != nullptr) crew_->AddStatuses(report);
     if (std::optional<v1::Batch> batch = batcher_.Next())
       *report.mutable_batch() = *std::move(batch);
+    if (crew_ != nullptr) crew_->AddStatuses(report, report.has_batch() || batcher_.all_sent());
     report.set_idle(workers_gone && batcher_.all_sent());
     report.set_leaving(leaving_on_ != 0);
     link_.Send(std::move(message));
@@ -176,6 +183,7 @@ class Agent {
   // Whether trying again is pointless.
   bool is_refused() const {
     switch (link_error_.code()) {
+      case absl::StatusCode::kAborted:
       case absl::StatusCode::kAlreadyExists:
       case absl::StatusCode::kFailedPrecondition:
       case absl::StatusCode::kInvalidArgument:

@@ -46,9 +46,10 @@ void Batcher::AddStep(int rank, const StepRecord& record) {
 }
 
 std::optional<v1::Batch> Batcher::Next() {
-  const bool resend = std::exchange(resend_, false);
-  if (in_flight_) return resend ? in_flight_ : std::nullopt;
-  if (!has_news()) return std::nullopt;
+  const bool ready = can_send();
+  resend_ = false;
+  if (!ready) return std::nullopt;
+  if (in_flight_) return in_flight_;
 
   v1::Batch& batch = in_flight_.emplace();
   batch.set_sequence(++sequence_);

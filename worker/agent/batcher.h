@@ -28,7 +28,8 @@ class Batcher {
 
   // Everything has been handed out since the latest reconnection.
   bool all_sent() const { return !has_news() && !(in_flight_ && resend_); }
-  bool all_stored() const { return !has_news() && !in_flight_; }
+  // Next would return a batch.
+  bool can_send() const { return in_flight_ ? resend_ : has_news(); }
 
  private:
   using SumKey = std::tuple<int, uint32_t, uint64_t>;  // Rank, index into ops_, size class.

@@ -102,30 +102,42 @@ Result<Crew::Attachment> Crew::Attach(int local_rank) {
 bool Crew::Tend(Clock::time_point now, Batcher& batcher) {
   bool eventful = false;
   for (Worker& worker : workers_) {
-    if (!worker.is_running() || !worker.process) continue;
-    const v1::WorkerStatus before = worker.status;
-    const std::optional<int> wait_status =
-        worker.process->Poll();  // First, so no record is missed.
-    worker.reader.Read(now, worker.status, batcher);
-    if (wait_status) {
-      janitor_.Forget(worker.process->pid());
-      worker.reader.Close(batcher);
-      OnEnded(worker, *wait_status == 0, DescribeEnding(*wait_status), now);
-    } else {
-      worker.status.set_phase(worker.reader.IsFrozen(now) ? v1::WORKER_PHASE_FROZEN
-                                                          : v1::WORKER_PHASE_RUNNING);
-    }
-    if (worker.terminate_at && now >= *worker.terminate_at) {
-      worker.process->SignalGroup(SIGTERM);
-      worker.process->SignalGroup(SIGCONT);  // A stopped process would not act on it.
-      worker.terminate_at.reset();
-    }
-    if (kill_at_ && now >= *kill_at_) worker.process->SignalGroup(SIGKILL);
-    eventful |= worker.status.phase() != before.phase() ||
-                worker.status.applied_revision() != before.applied_revision() ||
-                (worker.status.step_ns() > 0 && before.step_ns() == 0);
+    if (!worker.process) continue;
+    if (worker.status.ending().empty()) eventful |= Watch(worker, *worker.process, now, batcher);
+    if (Escalate(worker, *worker.process, now)) worker.process.reset();
   }
-  return eventful;
+  return eventful || is_gone();
+}
+
+bool Crew::Watch(Worker& worker, Process& process, Clock::time_point now, Batcher& batcher) {
+  const v1::WorkerStatus before = worker.status;
+  // Before the page is read, so that no last record is missed.
+  const std::optional<int> wait_status = process.Poll();
+  worker.reader.Read(now, worker.status, batcher);
+  if (wait_status) {
+    worker.reader.Close(batcher);
+    OnEnded(worker, *wait_status == 0, DescribeEnding(*wait_status), now);
+  } else {
+    worker.status.set_phase(worker.reader.IsFrozen(now) ? v1::WORKER_PHASE_FROZEN
+                                                        : v1::WORKER_PHASE_RUNNING);
+  }
+  return worker.status.phase() != before.phase() ||
+         worker.status.applied_revision() != before.applied_revision() ||
+         (worker.status.step_ns() > 0 && before.step_ns() == 0);
+}
+
+// A worker may be a shell that dies at once, while the trainer under it is saving a checkpoint. So
+// the grace periods are the whole process group's.
+bool Crew::Escalate(Worker& worker, Process& process, Clock::time_point now) {
+  if (now >= worker.terminate_at) {
+    process.SignalGroup(SIGTERM);
+    process.SignalGroup(SIGCONT);  // A stopped process would not act on it.
+    worker.terminate_at = Clock::time_point::max();
+  }
+  if (now >= worker.kill_at) process.SignalGroup(SIGKILL);
+  if (worker.status.ending().empty() || (process.HasGroup() && now < worker.kill_at)) return false;
+  janitor_.Forget(process.pid());
+  return true;
 }
 
 void Crew::OnEnded(Worker& worker, bool succeeded, std::string ending, Clock::time_point now) {
@@ -134,6 +146,10 @@ void Crew::OnEnded(Worker& worker, bool succeeded, std::string ending, Clock::ti
     ending += StrCat(" after its agent got ", SignalName(*interrupted_by_));
   worker.status.set_ending(Printable(ending));
   worker.status.set_phase(dead ? v1::WORKER_PHASE_DEAD : v1::WORKER_PHASE_FINISHED);
+  if (!halted_ && !interrupted_by_) {
+    worker.TerminateBy(now + kErrorGrace);
+    worker.KillBy(now + kFailureGrace);
+  }
   if (dead) Halt(DescribeDeath(layout_, worker.rank, setup_.host.name(), worker.status), now);
 }
 
@@ -142,20 +158,25 @@ void Crew::Halt(const std::string& failure, Clock::time_point now) {
   failure_ = failure;
   for (Worker& worker : workers_) {
     if (!failure.empty()) worker.page->failure.Write(FailureText::From(failure));
+    if (interrupted_by_) continue;
     const bool gets_error = !failure.empty() && worker.status.attached();
-    if (!interrupted_by_) worker.terminate_at = now + (gets_error ? kErrorGrace : seconds(0));
+    worker.TerminateBy(now + (gets_error ? kErrorGrace : seconds(0)));
+    worker.KillBy(now + (failure.empty() ? kStopGrace : kFailureGrace));
   }
-  if (!interrupted_by_) kill_at_ = now + (failure.empty() ? kStopGrace : kFailureGrace);
 }
 
 void Crew::Interrupt(int signal, Clock::time_point now) {
-  const Clock::time_point deadline = interrupted_by_ ? now : now + kInterruptGrace;
-  kill_at_ = std::min(kill_at_.value_or(deadline), deadline);
-  interrupted_by_ = interrupted_by_.value_or(signal);
-  for (const Worker& worker : workers_) {
+  const bool first = !interrupted_by_;
+  if (!first && (signal != SIGINT || now - interrupted_at_ < seconds(1))) return;
+  if (first) {
+    interrupted_by_ = signal;
+    interrupted_at_ = now;
+  }
+  for (Worker& worker : workers_) {
     if (!worker.process) continue;
     worker.process->SignalGroup(signal);
     worker.process->SignalGroup(SIGCONT);
+    worker.KillBy(first ? now + kInterruptGrace : now);
   }
 }
 
@@ -165,10 +186,18 @@ void Crew::Notify(int signal) const {
   }
 }
 
-bool Crew::is_gone() const { return std::ranges::none_of(workers_, &Worker::is_running); }
+bool Crew::is_gone() const {
+  return std::ranges::none_of(workers_,
+                              [](const Worker& each) { return each.process.has_value(); });
+}
 
-void Crew::AddStatuses(v1::Report& report) const {
-  for (const Worker& worker : workers_) *report.add_workers() = worker.status;
+void Crew::AddStatuses(v1::Report& report, bool with_timings) {
+  for (Worker& worker : workers_) {
+    v1::WorkerStatus& status = *report.add_workers() = worker.status;
+    if (with_timings) worker.acknowledged = {status.applied_revision(), status.applied_step()};
+    status.set_applied_revision(worker.acknowledged.first);
+    status.set_applied_step(worker.acknowledged.second);
+  }
 }
 
 }  // namespace muster::agent

@@ -36,32 +36,44 @@ class Crew {
 
   // Ends the workers. With a `failure`, those that use libmuster first get it as an error.
   void Halt(const std::string& failure, Clock::time_point now);
-  // Passes on a signal that asks the workers to exit. A second one kills them.
+  // Passes on a signal that asks the workers to exit. A scheduler that signals every process of a
+  // job makes it come twice, so only a later, second Ctrl-C kills them.
   void Interrupt(int signal, Clock::time_point now);
   // Passes on a signal that asks for nothing of the kind.
   void Notify(int signal) const;
 
+  // The workers have exited, and so has whatever they left in their process groups.
   bool is_gone() const;
   // What the workers were told, or would have been. Empty if nothing has failed.
   const std::string& failure() const { return failure_; }
-  void AddStatuses(v1::Report& report) const;
+  // A selection is acknowledged only `with_timings`, those made before it: so a user who has waited
+  // for `profile off` has them all.
+  void AddStatuses(v1::Report& report, bool with_timings);
 
  private:
   struct Worker {
-    bool is_running() const { return status.ending().empty(); }
+    // Neither moves a signal that is already due sooner.
+    void TerminateBy(Clock::time_point time) { terminate_at = std::min(terminate_at, time); }
+    void KillBy(Clock::time_point time) { kill_at = std::min(kill_at, time); }
 
     int rank;
     ipc::SharedPage page;
     PageReader reader;
-    std::optional<Process> process;
+    std::optional<Process> process;  // Until its whole group is gone.
     v1::WorkerStatus status;
-    std::optional<Clock::time_point> terminate_at;
+    std::pair<uint64_t, int64_t> acknowledged = {};  // The applied revision and step.
+    Clock::time_point terminate_at = Clock::time_point::max();
+    Clock::time_point kill_at = Clock::time_point::max();
   };
 
   Crew(Setup setup, Layout layout, const Janitor& janitor)
       : setup_(std::move(setup)), layout_(std::move(layout)), janitor_(janitor) {}
 
   absl::Status Start(Worker& worker, SpawnOptions options);
+  // Returns whether the daemon should hear at once.
+  bool Watch(Worker& worker, Process& process, Clock::time_point now, Batcher& batcher);
+  // Sends the signals that are due. Returns whether the process group is gone.
+  bool Escalate(Worker& worker, Process& process, Clock::time_point now);
   void OnEnded(Worker& worker, bool succeeded, std::string ending, Clock::time_point now);
 
   const Setup setup_;
@@ -72,7 +84,7 @@ class Crew {
   bool halted_ = false;
   std::string failure_;
   std::optional<int> interrupted_by_;
-  std::optional<Clock::time_point> kill_at_;
+  Clock::time_point interrupted_at_;
 };
 
 }  // namespace muster::agent

@@ -25,7 +25,8 @@ bool HasInEnvironment(const fs::path& process, const std::string& entry) {
 }
 
 // Goes round until it finds nobody new, since a process may fork as it is being killed.
-void KillAllWith(const std::string& entry) {
+void KillHeirsOf(const std::string& agent_id) {
+  const std::string entry = StrCat(kAgentIdVariable, "=", agent_id);
   std::set<int64_t> killed;
   for (bool found = true; std::exchange(found, false);) {
     std::error_code error;
@@ -50,7 +51,7 @@ void KillAllWith(const std::string& entry) {
     if (word < 0) groups.erase(-word);
   }
   for (const pid_t group : groups) kill(-group, SIGKILL);
-  KillAllWith(StrCat(kAgentIdVariable, "=", agent_id));
+  KillHeirsOf(agent_id);
   std::error_code ignored;
   fs::remove_all(directory, ignored);
   _exit(EXIT_SUCCESS);
@@ -65,7 +66,7 @@ absl::StatusOr<Janitor> Janitor::Start(const std::string& agent_id, const fs::pa
   UniqueFd writer(ends[1]);
   const pid_t pid = fork();
   if (pid < 0) return ErrnoError("cannot start the janitor");
-  if (pid > 0) return Janitor(pid, std::move(writer));
+  if (pid > 0) return Janitor(agent_id, pid, std::move(writer));
   writer = {};
   Serve(reader, agent_id, directory);
 }
@@ -75,6 +76,8 @@ Janitor::~Janitor() {
   pipe_ = {};
   waitpid(pid_, nullptr, 0);
 }
+
+void Janitor::Sweep() const { KillHeirsOf(agent_id_); }
 
 void Janitor::Tell(pid_t word) const { std::ignore = write(pipe_.get(), &word, sizeof(word)); }
 

@@ -31,10 +31,15 @@ class Janitor {
   // For a group that is gone, whose id may be given to another.
   void Forget(pid_t group) const { Tell(-group); }
 
+  // Kills, now, whatever has inherited the agent's id.
+  void Sweep() const;
+
  private:
-  Janitor(pid_t pid, UniqueFd pipe) : pid_(pid), pipe_(std::move(pipe)) {}
+  Janitor(std::string agent_id, pid_t pid, UniqueFd pipe)
+      : agent_id_(std::move(agent_id)), pid_(pid), pipe_(std::move(pipe)) {}
   void Tell(pid_t word) const;
 
+  std::string agent_id_;
   pid_t pid_;
   UniqueFd pipe_;
 };

@@ -12,7 +12,9 @@ void PageReader::Read(Clock::time_point now, v1::WorkerStatus& status, Batcher& 
   if (const std::optional<AppliedSelection> applied = page_->applied.Read()) {
     status.set_applied_revision(applied->revision);
     status.set_applied_step(applied->step);
+    status.set_window_over(applied->window_over != 0);
   }
+  status.set_lost_peer(page_->lost_peer.load() != 0);
   status.set_step(page_->step.load());
   LearnNames(batcher);
   page_->timings.Drain([&](const TimingRecord& record) {

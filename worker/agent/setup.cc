@@ -63,10 +63,6 @@ absl::Status ChooseDevices(const AgentOptions& options, Setup& setup) {
 
 }  // namespace
 
-std::string HostNameOf(const AgentOptions& options) {
-  return options.host.empty() ? LocalHostName() : options.host;
-}
-
 absl::StatusOr<Setup> Prepare(const AgentOptions& options) {
   Setup setup;
   for (const std::string& text : {HostNameOf(options), options.location}) {

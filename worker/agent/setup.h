@@ -23,8 +23,6 @@ struct Setup {
   std::filesystem::path log_dir;  // Empty to share the agent's output.
 };
 
-std::string HostNameOf(const AgentOptions& options);
-
 // Checks all that can be checked before joining, so that a mistake here disturbs no job.
 absl::StatusOr<Setup> Prepare(const AgentOptions& options);
 

@@ -46,6 +46,8 @@ class Communicator {
 
   // Waits for the other members.
   virtual Status Connect(Store& store) = 0;
+  // Lets queued work finish, for a few seconds at most. Call it last.
+  virtual void Close() = 0;
 
   // `out` receives `bytes` from each member, in rank order.
   virtual Status AllGather(const void* in, void* out, size_t bytes, Stream stream) = 0;
@@ -59,11 +61,14 @@ class Communicator {
 
   // Ends all work, present and future, with `cause`. Returns the first cause that there was.
   Status Abort(const Status& cause) {
-    error_.Set(cause);
+    SetError(cause);
     Interrupt();
     return error();
   }
   Status error() const { return error_.Get(); }
+
+ protected:
+  void SetError(const Status& cause) { error_.Set(cause); }
 
  private:
   // Wakes whatever waits on this communicator, here and on its peers. May be called repeatedly.
@@ -73,6 +78,6 @@ class Communicator {
 };
 
 std::shared_ptr<Communicator> NewGlooCommunicator(const Membership& membership);
-std::shared_ptr<Communicator> NewNcclCommunicator(const Membership& membership);
+std::shared_ptr<Communicator> NewNcclCommunicator(const Membership& membership, int device_index);
 
 }  // namespace muster::internal

@@ -134,7 +134,9 @@ class GlooCommunicator final : public Communicator {
     return status;
   }
 
-  void Poll() override {}  // No work outlasts its call.
+  // No work outlasts its call.
+  void Poll() override {}
+  void Close() override {}
 
  private:
   int rank() const { return membership_.rank; }

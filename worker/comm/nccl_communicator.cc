@@ -1,6 +1,7 @@
 // The communicator is non-blocking, since NCCL can abort no other kind. Any call may then return
 // ncclInProgress, and its work is not on the stream until the communicator's state has settled.
 #include <cstring>
+#include <set>
 
 #include "worker/comm/communicator.h"
 #include "worker/comm/deadline.h"
@@ -11,22 +12,44 @@ namespace {
 
 constexpr std::chrono::seconds kFinalizeTimeout(10);
 
-// NCCL may abort only while no other thread is inside it, so every call holds this. No call waits
-// for a peer, so nobody holds it for long.
+class NcclCommunicator;
+
+// NCCL may abort only while no other thread is inside it, so its calls are made under this lock.
 std::mutex nccl_mutex;
+
+// Needs the lock. Never destroyed, since a communicator may be closed as the process exits.
+std::set<NcclCommunicator*>& AllCommunicators() {
+  static auto* all = new std::set<NcclCommunicator*>;
+  return *all;
+}
 
 bool Failed(ncclResult_t result) { return result != ncclSuccess && result != ncclInProgress; }
 cudaStream_t AsCuda(Stream stream) { return static_cast<cudaStream_t>(stream); }
 
 class NcclCommunicator final : public Communicator {
  public:
-  explicit NcclCommunicator(Membership membership) : membership_(std::move(membership)) {}
+  NcclCommunicator(Membership membership, int device_index)
+      : membership_(std::move(membership)), device_index_(device_index) {
+    const std::lock_guard lock(nccl_mutex);
+    AllCommunicators().insert(this);
+  }
 
   ~NcclCommunicator() override {
-    if (comm_ == nullptr) return;
-    if (!Issue([&] { return api_->ncclCommFinalize(comm_); }, kFinalizeTimeout).ok()) return;
     const std::lock_guard lock(nccl_mutex);
-    api_->ncclCommDestroy(comm_);
+    AllCommunicators().erase(this);
+  }
+
+  void Close() override {
+    const auto finalize = [&] {
+      return comm_ != nullptr ? api_->ncclCommFinalize(comm_) : ncclSuccess;
+    };
+    if (!Issue(finalize, kFinalizeTimeout).ok()) return;
+    std::unique_lock lock(nccl_mutex);
+    ncclComm_t idle = std::exchange(comm_, nullptr);
+    // Destroying waits for the whole GPU, so it must stay possible to abort a group that hangs
+    // there.
+    lock.unlock();
+    if (idle != nullptr) api_->ncclCommDestroy(idle);
   }
 
   Status Connect(Store& store) override {
@@ -101,6 +124,7 @@ class NcclCommunicator final : public Communicator {
   // Makes a call under the lock, and aborts if it fails. Returns whether it has settled.
   template <typename Function>
   Result<bool> Call(Function function) {
+    MUSTER_RETURN_IF_ERROR(error());  // Without waiting for an abort that is under way.
     std::unique_lock lock(nccl_mutex);
     MUSTER_RETURN_IF_ERROR(error());
     const ncclResult_t result = function();
@@ -130,20 +154,30 @@ class NcclCommunicator final : public Communicator {
     return Issue(function, membership_.timeout);
   }
 
+  // An abort waits for all of the GPU's kernels, and another communicator's may be hanging too. So
+  // the communicators of one GPU go together, in a group, which lets NCCL stop them all first.
   void Interrupt() override {
     const std::lock_guard lock(nccl_mutex);
-    if (comm_ != nullptr) api_->ncclCommAbort(std::exchange(comm_, nullptr));
+    if (comm_ == nullptr) return;
+    api_->ncclGroupStart();
+    for (NcclCommunicator* each : AllCommunicators()) {
+      if (each->device_index_ != device_index_ || each->comm_ == nullptr) continue;
+      each->SetError(error());
+      api_->ncclCommAbort(std::exchange(each->comm_, nullptr));
+    }
+    api_->ncclGroupEnd();
   }
 
   const Membership membership_;
+  const int device_index_;
   const NcclApi* api_ = nullptr;
   ncclComm_t comm_ = nullptr;  // Guarded by nccl_mutex. Null before Connect and after an abort.
 };
 
 }  // namespace
 
-std::shared_ptr<Communicator> NewNcclCommunicator(const Membership& membership) {
-  return std::make_shared<NcclCommunicator>(membership);
+std::shared_ptr<Communicator> NewNcclCommunicator(const Membership& membership, int device_index) {
+  return std::make_shared<NcclCommunicator>(membership, device_index);
 }
 
 }  // namespace muster::internal

@@ -1,4 +1,6 @@
 #include <cmath>
+#include <map>
+#include <mutex>
 
 #include <cuda_runtime_api.h>
 
@@ -47,7 +49,7 @@ class CudaDevice final : public Device {
   const kernels::Kernels& kernels() const override { return kernels_; }
 
   std::shared_ptr<Communicator> NewCommunicator(const Membership& membership) override {
-    return NewNcclCommunicator(membership);
+    return NewNcclCommunicator(membership, index_);
   }
 
   Result<std::unique_ptr<Event>> NewEvent(EventKind kind) override {
@@ -69,10 +71,15 @@ class CudaDevice final : public Device {
     });
   }
 
+  // Freeing pinned memory waits for the whole GPU, so it is kept, to be given out again.
   Result<Buffer> AllocatePinned(size_t bytes) override {
+    const std::lock_guard lock(pinned_mutex_);
+    for (auto kept = pinned_.lower_bound(bytes); kept != pinned_.end(); ++kept) {
+      if (kept->second.use_count() == 1) return kept->second;
+    }
     void* memory = nullptr;
     MUSTER_RETURN_IF_ERROR(CudaStatus(cudaMallocHost(&memory, bytes), "allocate pinned memory"));
-    return Buffer(memory, cudaFreeHost);
+    return pinned_.emplace(bytes, Buffer(memory, cudaFreeHost))->second;
   }
 
   Status Copy(void* to, const void* from, size_t bytes, Stream stream) override {
@@ -90,12 +97,15 @@ class CudaDevice final : public Device {
   // CUDA keeps a destroyed pool until its last allocation is freed, so buffers may outlive this.
   std::unique_ptr<CUmemPoolHandle_st, decltype(&cudaMemPoolDestroy)> pool_;
   kernels::CudaKernels kernels_;
+  std::mutex pinned_mutex_;
+  std::multimap<size_t, Buffer> pinned_;  // By size.
 };
 
 }  // namespace
 
 Result<std::unique_ptr<Device>> OpenCudaDevice(int index) {
   MUSTER_RETURN_IF_ERROR(CudaStatus(cudaSetDevice(index), StrCat("open GPU ", index)));
+  MUSTER_RETURN_IF_ERROR(kernels::CudaKernels::Load());
 
   // The device's default pool gives its memory back at every synchronisation, and its settings
   // belong to the trainer. This one keeps what it has.

@@ -37,7 +37,7 @@ class Device : public Allocator {
   virtual std::shared_ptr<Communicator> NewCommunicator(const Membership& membership) = 0;
   virtual Result<std::unique_ptr<Event>> NewEvent(EventKind kind) = 0;
 
-  // Host memory that Copy can reach without waiting. Allocating and releasing it may wait.
+  // Host memory that Copy can reach without waiting. Allocating it may wait.
   virtual Result<Buffer> AllocatePinned(size_t bytes) = 0;
   // Between device memory and pinned memory, in any direction.
   virtual Status Copy(void* to, const void* from, size_t bytes, Stream stream) = 0;

@@ -74,12 +74,20 @@ Result<CountExchange> CountExchange::Create(const Operation& op,
   const size_t bytes = membership.size() * sizeof(Agreement);
   MUSTER_ASSIGN_OR_RETURN(auto event, op.device().NewEvent(Device::EventKind::kMarker));
   MUSTER_ASSIGN_OR_RETURN(const Buffer pinned, op.device().AllocatePinned(bytes));
-  MUSTER_ASSIGN_OR_RETURN(const auto own, op.NewArray<Agreement>(1));
   MUSTER_ASSIGN_OR_RETURN(const auto gathered, op.NewArray<Agreement>(membership.size()));
   const std::span all(static_cast<Agreement*>(pinned.get()), membership.size());
   all[0] = {options.num_experts, options.alignment};
-  MUSTER_RETURN_IF_ERROR(op.Copy(own.get(), all.data(), sizeof(Agreement)));
-  MUSTER_RETURN_IF_ERROR(op.AllGather(own.get(), gathered.get(), sizeof(Agreement)));
+  Agreement* own = gathered.get() + membership.rank;
+  MUSTER_RETURN_IF_ERROR(op.Copy(own, all.data(), sizeof(Agreement)));
+  // Pair by pair, because NCCL connects two ranks at their first message, and blocks the host then.
+  std::vector<Transfer> sends;
+  std::vector<Transfer> receives;
+  for (int peer = 0; peer < membership.size(); ++peer) {
+    if (peer == membership.rank) continue;
+    sends.push_back({peer, own, sizeof(Agreement)});
+    receives.push_back({peer, gathered.get() + peer, sizeof(Agreement)});
+  }
+  MUSTER_RETURN_IF_ERROR(op.Exchange(sends, receives));
   MUSTER_RETURN_IF_ERROR(op.Copy(all.data(), gathered.get(), bytes));
   MUSTER_RETURN_IF_ERROR(op.Synchronize(*event, "ExpertParallel::Create"));
   MUSTER_RETURN_IF_ERROR(CheckAgreement(all, membership));

@@ -11,9 +11,10 @@ void Region::End() { op_->timer->End(*op_); }
 namespace internal {
 
 Region OpTimer::Begin(const TimingRecord& record, Stream stream) {
-  const std::lock_guard lock(mutex_);
   page_.num_selected.fetch_add(1, std::memory_order_relaxed);
+  std::unique_lock lock(mutex_);
   TimedOp* op = Acquire();
+  lock.unlock();
   if (op == nullptr) {
     page_.num_dropped.fetch_add(1, std::memory_order_relaxed);
     return {};
@@ -21,6 +22,7 @@ Region OpTimer::Begin(const TimingRecord& record, Stream stream) {
   op->stream = stream;
   op->record = record;
   if (device_.MakeCurrent().ok() && op->start->Record(stream).ok()) return Region(op);
+  lock.lock();
   Release(*op, /*recorded=*/false);
   return {};
 }

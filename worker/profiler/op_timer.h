@@ -46,6 +46,7 @@ class OpTimer {
 
   Page& page_;
   Device& device_;
+  // Never held while queuing work, which blocks once a hung device's queue is full.
   std::mutex mutex_;
   std::deque<TimedOp> pool_;
   std::vector<TimedOp*> idle_;

@@ -7,7 +7,7 @@ Profiler::Profiler(Page& page, Device& device, std::unique_ptr<StepClock> steps)
   Intern("");
   Intern("(other)");
   for (const std::string_view op : kOpNames) Intern(op);
-  ApplySelectionIfDue(Clock::now());
+  FollowSelection(Clock::now());
 }
 
 NameId Profiler::Intern(std::string_view name) {
@@ -28,7 +28,7 @@ Status Profiler::EndStep(int64_t completed_steps, Stream stream) {
   has_stepped_ = true;
   page_.step.store(completed_steps, std::memory_order_relaxed);
   gate_.BeginStep(completed_steps, now);
-  ApplySelectionIfDue(now);
+  FollowSelection(now);
   return {};
 }
 
@@ -36,8 +36,8 @@ Status Profiler::Poll(std::chrono::milliseconds op_timeout) {
   const Clock::time_point now = Clock::now();
   if (const std::lock_guard lock(mutex_); !has_stepped_) {
     // A trainer that marks no steps has no boundary to wait for.
-    ApplySelectionIfDue(now);
     gate_.Refresh(now);
+    FollowSelection(now);
   }
   timer_.Collect();
   return steps_->Collect(now, op_timeout).status();
@@ -48,7 +48,10 @@ bool Profiler::Collect() {
   return timer_.Collect() && (!steps.ok() || *steps);
 }
 
-void Profiler::ApplySelectionIfDue(Clock::time_point now) {
+void Profiler::FollowSelection(Clock::time_point now) {
+  if (gate_.is_window_over() && std::exchange(applied_.window_over, 1) == 0) {
+    page_.applied.Write(applied_);
+  }
   const uint64_t version = page_.selection.version();
   if (version == applied_version_) return;
   const std::optional<Selection> selection = page_.selection.Read();
@@ -57,7 +60,7 @@ void Profiler::ApplySelectionIfDue(Clock::time_point now) {
   if (has_stepped_ && step() < selection->target_step) return;
   applied_version_ = version;
   gate_.Apply(*selection, step(), now);
-  page_.applied.Write({selection->revision, step()});
+  page_.applied.Write(applied_ = {selection->revision, step()});
 }
 
 }  // namespace muster::internal

@@ -45,8 +45,8 @@ class Profiler {
   static constexpr NameId kOverflowId = 1;  // Stands for every name that the table has no room for.
   static constexpr NameId kFirstOpId = 2;
 
-  // Needs the lock.
-  void ApplySelectionIfDue(Clock::time_point now);
+  // Applies a new selection if it is due, and tells the page. Needs the lock.
+  void FollowSelection(Clock::time_point now);
 
   Page& page_;
   OpTimer timer_;
@@ -56,6 +56,7 @@ class Profiler {
   NameTable names_;
   SelectionGate gate_;
   bool has_stepped_ = false;
+  AppliedSelection applied_ = {};
   uint64_t applied_version_ = 0;  // Of the page's mailbox.
 };
 

@@ -28,10 +28,11 @@ void SelectionGate::BeginStep(int64_t step, Clock::time_point now) {
 
 void SelectionGate::Refresh(Clock::time_point now) {
   const int64_t steps = std::max<int64_t>(steps_since_target_, 0);
-  const bool active =
-      selection_.enabled != 0 && (selection_.every <= 1 || steps % selection_.every == 0) &&
-      (selection_.window_steps == 0 || steps < selection_.window_steps) &&
-      (selection_.window_ns == 0 || now - start_ < std::chrono::nanoseconds(selection_.window_ns));
+  window_over_ =
+      (selection_.window_steps > 0 && steps >= selection_.window_steps) ||
+      (selection_.window_ns > 0 && now - start_ >= std::chrono::nanoseconds(selection_.window_ns));
+  const bool active = selection_.enabled != 0 && !window_over_ &&
+                      (selection_.every <= 1 || steps % selection_.every == 0);
   const Mode when_active = selection_.all != 0 ? Mode::kEverything : Mode::kListed;
   mode_.store(active ? when_active : Mode::kNothing, std::memory_order_relaxed);
 }

@@ -31,6 +31,7 @@ class SelectionGate {
   void BeginStep(int64_t step, Clock::time_point now);
   // Closes a window of seconds that is over.
   void Refresh(Clock::time_point now);
+  bool is_window_over() const { return window_over_; }
 
  private:
   enum class Mode : uint8_t { kNothing, kListed, kEverything };
@@ -44,6 +45,7 @@ class SelectionGate {
   Selection selection_ = {};
   int64_t steps_since_target_ = 0;  // Negative on a rank that applied the selection early.
   Clock::time_point start_;
+  bool window_over_ = false;
 };
 
 }  // namespace muster::internal

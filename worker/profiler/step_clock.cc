@@ -20,17 +20,18 @@ StepClock::StepClock(Page& page, Device& device, Buffer losses)
 }
 
 void StepClock::Start(Clock::time_point now) {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard trainer_lock(trainer_mutex_);
   step_start_ = now;
 }
 
 Status StepClock::ReportLoss(const float* loss, Stream stream) {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard trainer_lock(trainer_mutex_);
+  awaits_loss_ = true;
   return device_.Copy(LossOf(current_), loss, sizeof(float), stream);
 }
 
 Status StepClock::EndStep(int64_t step, Clock::time_point now, Stream stream) {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard trainer_lock(trainer_mutex_);
   const std::chrono::nanoseconds duration = now - std::exchange(step_start_, now);
   // With the device this far behind, the step goes unrecorded and the next one takes its slot.
   if (current_ - oldest_ == kSlots - 1) return {};
@@ -41,24 +42,30 @@ Status StepClock::EndStep(int64_t step, Clock::time_point now, Stream stream) {
   }
   MUSTER_RETURN_IF_ERROR(slot.marker->Record(stream));
   slot.record = {.step = step, .duration_ns = static_cast<uint64_t>(duration.count())};
-  if (oldest_ == current_++) last_progress_ = now;
-  if (!device_.is_async()) PublishOldest();
-  return {};
+  awaits_loss_ = false;
+  ++current_;
+  return device_.is_async() ? Status() : Collect(now, std::chrono::hours(1)).status();
 }
 
 Result<bool> StepClock::Collect(Clock::time_point now, std::chrono::milliseconds timeout) {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(collector_mutex_);
   while (oldest_ != current_) {
-    const Slot& slot = slots_[oldest_ % kSlots];
-    MUSTER_ASSIGN_OR_RETURN(const bool done, slot.marker->IsDone());
-    if (!done) {
-      if (now - last_progress_ <= timeout) return false;
-      return TimedOut(StrCat("the GPU's work for step ", slot.record.step), timeout);
-    }
-    last_progress_ = now;
+    MUSTER_ASSIGN_OR_RETURN(const bool done, slots_[oldest_ % kSlots].marker->IsDone());
+    if (!done) break;
     PublishOldest();
+    waiting_since_.reset();
   }
-  return true;
+  // A trainer that reads its loss before it ends the step hangs there, with no marker behind it.
+  const bool finished = oldest_ == current_;
+  if (finished && (!awaits_loss_ || ReadLoss(oldest_))) {
+    waiting_since_.reset();
+  } else if (!waiting_since_) {
+    waiting_since_ = now;
+  } else if (now - *waiting_since_ > timeout) {
+    const int64_t step = finished ? page_.step.load() : slots_[oldest_ % kSlots].record.step;
+    return TimedOut(StrCat("the GPU's work for step ", step), timeout);
+  }
+  return finished;
 }
 
 float* StepClock::LossOf(uint64_t position) const {
@@ -67,12 +74,20 @@ float* StepClock::LossOf(uint64_t position) const {
 
 void StepClock::ClearLoss(uint64_t position) { *LossOf(position) = std::bit_cast<float>(kNoLoss); }
 
+std::optional<float> StepClock::ReadLoss(uint64_t position) const {
+  const float loss = std::atomic_ref(*LossOf(position)).load();  // The device may be writing it.
+  if (std::bit_cast<uint32_t>(loss) == kNoLoss) return std::nullopt;
+  return loss;
+}
+
 void StepClock::PublishOldest() {
   StepRecord& record = slots_[oldest_ % kSlots].record;
-  record.loss = *LossOf(oldest_);
-  record.has_loss = static_cast<uint8_t>(std::bit_cast<uint32_t>(record.loss) != kNoLoss);
+  const std::optional<float> loss = ReadLoss(oldest_);
+  record.loss = loss.value_or(0);
+  record.has_loss = static_cast<uint8_t>(loss.has_value());
   page_.steps.Push(record);
-  ClearLoss(oldest_++);
+  ClearLoss(oldest_);
+  ++oldest_;
 }
 
 }  // namespace muster::internal

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <mutex>
+#include <optional>
 
 #include "common/page.h"
 #include "worker/comm/deadline.h"
@@ -33,21 +34,28 @@ class StepClock {
     StepRecord record;
   };
 
-  // These need the lock.
   float* LossOf(uint64_t position) const;
+  std::optional<float> ReadLoss(uint64_t position) const;
   void ClearLoss(uint64_t position);
   void PublishOldest();
 
   Page& page_;
   Device& device_;
-  std::mutex mutex_;
-  Clock::time_point step_start_;
-  Clock::time_point last_progress_;
+
   // A ring. Steps from oldest_ up to current_ have ended on the host, but not yet on the device.
+  // Each end has its own lock: the trainer may block in CUDA behind a hung collective, and the
+  // thread that has to notice that must not wait for it.
   std::array<Slot, kSlots> slots_;
   Buffer losses_;  // A pinned float for each slot.
-  uint64_t oldest_ = 0;
-  uint64_t current_ = 0;
+
+  std::mutex trainer_mutex_;
+  std::atomic<uint64_t> current_ = 0;
+  std::atomic<bool> awaits_loss_ = false;
+  Clock::time_point step_start_;
+
+  std::mutex collector_mutex_;
+  std::atomic<uint64_t> oldest_ = 0;
+  std::optional<Clock::time_point> waiting_since_;
 };
 
 }  // namespace muster::internal

@@ -31,6 +31,10 @@ GroupState::GroupState(std::shared_ptr<Runtime> runtime, Membership membership)
   }
 }
 
+GroupState::~GroupState() {
+  if (communicator_ != nullptr) communicator_->Close();
+}
+
 Result<Group> GroupState::Connect(std::shared_ptr<Runtime> runtime, Membership membership,
                                   Store& store) {
   Group group(MakeProcessBound<GroupState>(std::move(runtime), std::move(membership)));

@@ -13,6 +13,8 @@ class GroupState {
   static Result<Group> Connect(std::shared_ptr<Runtime> runtime, Membership membership,
                                Store& store);
   GroupState(std::shared_ptr<Runtime> runtime, Membership membership);
+  GroupState(const GroupState&) = delete;
+  ~GroupState();
 
   Runtime& runtime() const { return *runtime_; }
   const Membership& membership() const { return membership_; }

@@ -14,7 +14,6 @@ using std::chrono_literals::operator""s;
 
 constexpr auto kBeatInterval = 10ms;
 constexpr auto kCauseWait = 2s;
-constexpr auto kFlushPatience = 10s;
 
 Result<std::chrono::milliseconds> OpTimeoutFromEnvironment() {
   const char* variable = std::getenv("MUSTER_OP_TIMEOUT");
@@ -35,21 +34,22 @@ Result<std::shared_ptr<Runtime>> Runtime::Create(DeviceKind kind, int device_ind
   MUSTER_ASSIGN_OR_RETURN(const auto op_timeout, OpTimeoutFromEnvironment());
   MUSTER_ASSIGN_OR_RETURN(auto device, Device::Open(kind, device_index));
   auto runtime = MakeProcessBound<Runtime>(std::move(device), op_timeout);
-  if (!page) return runtime;
-
-  MUSTER_ASSIGN_OR_RETURN(auto steps, StepClock::Create(**page, runtime->device()));
-  runtime->profiler_ = std::make_unique<Profiler>(**page, runtime->device(), std::move(steps));
-  runtime->page_ = std::move(page);
-  runtime->background_ = std::jthread(
-      [self = runtime.get()](const std::stop_token& stop) { self->RunInBackground(stop); });
+  if (page) {
+    MUSTER_ASSIGN_OR_RETURN(auto steps, StepClock::Create(**page, runtime->device()));
+    runtime->profiler_ = std::make_unique<Profiler>(**page, runtime->device(), std::move(steps));
+    runtime->page_ = std::move(page);
+  }
+  if (runtime->page_ || runtime->device().is_async()) {
+    runtime->background_ = std::jthread(
+        [self = runtime.get()](const std::stop_token& stop) { self->RunInBackground(stop); });
+  }
   return runtime;
 }
 
 Runtime::~Runtime() {
-  if (!page_) return;
-  Flush();
+  if (page_) Flush();
   background_ = {};  // Stops and joins it.
-  (*page_)->heartbeat.store(0);
+  if (page_) (*page_)->heartbeat.store(0);
 }
 
 void Runtime::Watch(const std::shared_ptr<Communicator>& communicator) {
@@ -59,15 +59,22 @@ void Runtime::Watch(const std::shared_ptr<Communicator>& communicator) {
 
 Status Runtime::Explain(const Status& error) const {
   if (error.code() != StatusCode::kUnavailable || !page_) return error;
-  for (const Deadline deadline(kCauseWait); deadline.Pause();) {
-    MUSTER_RETURN_IF_ERROR(JobFailure());
+  const bool has_waited = (*page_)->lost_peer.exchange(1) != 0;
+  for (const Deadline deadline(kCauseWait); !has_waited && JobFailure().ok() && deadline.Pause();) {
   }
+  MUSTER_RETURN_IF_ERROR(JobFailure());
   return error;
+}
+
+Status Runtime::Health() {
+  std::unique_lock lock(mutex_);  // An abort that is under way has its cause on record after this.
+  lock.unlock();
+  return Explain(failure());
 }
 
 void Runtime::Flush() {
   const auto pending = [&] { return failure().ok() && !profiler_->Collect(); };
-  for (const Deadline deadline(kFlushPatience); pending() && deadline.Pause();) {
+  for (const Deadline deadline(op_timeout_); pending() && deadline.Pause();) {
   }
   profiler_->DropUnfinished();
 }
@@ -88,7 +95,7 @@ void Runtime::RunInBackground(const std::stop_token& stop) {
   std::unique_lock lock(mutex);
   std::condition_variable_any sleeper;
   do {
-    (*page_)->heartbeat.fetch_add(1, std::memory_order_relaxed);
+    if (page_) (*page_)->heartbeat.fetch_add(1, std::memory_order_relaxed);
     Tend();
   } while (!sleeper.wait_for(lock, stop, kBeatInterval, [&] { return stop.stop_requested(); }));
 }
@@ -105,7 +112,7 @@ void Runtime::Tend() {
     if (!failure().ok() && communicator->error().ok()) std::ignore = communicator->Abort(failure());
   }
   // What the device finishes after an abort has no true time and no true loss.
-  if (failure().ok()) failure_.Set(profiler_->Poll(op_timeout_));
+  if (page_ && failure().ok()) failure_.Set(profiler_->Poll(op_timeout_));
 }
 
 }  // namespace muster::internal

@@ -11,9 +11,9 @@
 
 namespace muster::internal {
 
-// What the groups of one worker share: the device and, inside a job, the page, the profiler and
-// libmuster's one background thread. That thread beats on the page, collects finished timings, and
-// aborts the communicators when the job has failed or the device has hung. Thread-safe.
+// What the groups of one worker share: the device, libmuster's one background thread and, inside a
+// job, the page and the profiler. That thread beats on the page, collects finished timings, and
+// aborts the communicators when the job or NCCL has failed, or the device has hung. Thread-safe.
 class Runtime {
  public:
   static Result<std::shared_ptr<Runtime>> Create(DeviceKind kind, int device_index,
@@ -33,6 +33,9 @@ class Runtime {
   // A lost connection is nearly always a dead worker, which the daemon can name. So for such an
   // error this waits a moment, and returns the job's failure if there turns out to be one.
   Status Explain(const Status& error) const;
+
+  // The explained failure, which is certain to be known for any work that the device has finished.
+  Status Health();
 
   // Publishes the timings that the device has yet to finish.
   void Flush();

@@ -123,6 +123,8 @@ Status Session::StepTo(int64_t completed_steps, Stream stream) {
   return state_->profiler().EndStep(completed_steps, stream);
 }
 
+Status Session::Health() const { return state_->runtime->Health(); }
+
 int64_t Session::step() const { return state_->profiler().step(); }
 
 }  // namespace muster

@@ -24,10 +24,10 @@ Status Train(Session& session, const Corpus& corpus, const TrainOptions& options
                             model.ComputeGradients(corpus.Sample(step, sequences, positions)));
     MUSTER_RETURN_IF_ERROR(model.Update());
     MUSTER_RETURN_IF_ERROR(session.Step(engine->stream()));
-    if (options.log && (IsRound(step) || step + 1 == options.steps)) {
-      MUSTER_ASSIGN_OR_RETURN(const float value, engine->Download(loss.data<float>()));
-      options.log(step, value);
-    }
+    if (step + 1 != options.steps && !(options.log && IsRound(step))) continue;
+    MUSTER_ASSIGN_OR_RETURN(const float value, engine->Download(loss.data<float>()));
+    MUSTER_RETURN_IF_ERROR(session.Health());
+    if (options.log) options.log(step, value);
   }
   return {};
 }

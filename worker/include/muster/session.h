@@ -40,7 +40,7 @@ class MUSTER_EXPORT Session {
 
   Session(Session&& other) noexcept;
   Session& operator=(Session&& other) noexcept;
-  // Waits a few seconds at most for timings that the device has yet to finish.
+  // Waits for the steps and the timed ops that the device has yet to finish.
   ~Session();
 
   int rank() const;
@@ -75,6 +75,10 @@ class MUSTER_EXPORT Session {
   Status StepTo(int64_t completed_steps, Stream stream = nullptr);
   // How many steps have ended, which is also the number of the current one.
   int64_t step() const;
+
+  // Fails once the job has. An aborted collective leaves garbage, so ask after waiting for the GPU
+  // and before trusting what it computed.
+  Status Health() const;
 
  private:
   struct State;

@@ -1,0 +1,60 @@
+"""Two hosts with addresses of their own, in network namespaces that the test makes."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+from harness import wait_for
+
+ADDRESSES = {"n1": "192.0.2.1", "n2": "192.0.2.2"}
+
+
+def ip(line):
+    subprocess.run(["ip", *line.split()], check=True, capture_output=True)
+
+
+@pytest.fixture
+def on(tmp_path):
+    """For each host, the prefix that runs a command there. Its name resolves to 127.0.1.1."""
+    if not shutil.which("ip") or os.geteuid() != 0:
+        pytest.skip("network namespaces need root and iproute2")
+    spaces = {host: f"muster-test-{os.getpid()}-{host}" for host in ADDRESSES}
+    try:
+        ip(f"netns add {spaces['n1']}")
+    except subprocess.CalledProcessError:
+        pytest.skip("this machine does not allow network namespaces")
+    try:
+        ip(f"netns add {spaces['n2']}")
+        ip(f"-n {spaces['n1']} link add eth0 type veth peer name eth0 netns {spaces['n2']}")
+        prefixes = {}
+        for host, space in spaces.items():
+            ip(f"-n {space} address add {ADDRESSES[host]}/24 dev eth0")
+            ip(f"-n {space} link set eth0 up")
+            ip(f"-n {space} link set lo up")
+            hosts, script = tmp_path / f"{host}.hosts", tmp_path / f"{host}.sh"
+            hosts.write_text(f"127.0.0.1 localhost\n127.0.1.1 {host}\n")
+            script.write_text(f'hostname {host} && mount --bind {hosts} /etc/hosts && exec "$@"')
+            prefixes[host] = f"ip netns exec {space} unshare --uts --mount sh {script}"
+        for space in spaces.values():
+            link = ["ip", "-n", space, "link", "show", "eth0"]
+            wait_for(lambda link=link: b"state UP" in subprocess.check_output(link))
+        yield prefixes
+    finally:
+        for space in spaces.values():
+            subprocess.run(["ip", "netns", "delete", space], capture_output=True)
+
+
+@pytest.mark.parametrize("listen", ["0.0.0.0:0", "n1:7000", "[::]:7000 --advertise 192.0.2.1:7000"])
+def test_hosts_train_together_over_tls_and_never_hear_of_loopback(job, on, listen):
+    job.start(f"{on['n1']} musterd --world 4 --ep 4 --listen {listen}")
+    for host in ADDRESSES:
+        job.start(f"{on[host]} muster-worker --nproc 2 --steps 3")
+    assert [process.finish() for process in job.processes] == [0, 0, 0]
+
+    info = job.connect_info()
+    assert info["address"].startswith("192.0.2.1:")
+    assert "BEGIN CERTIFICATE" in info["certificate"]
+    topology = job.run(f"{on['n2']} muster topology").stdout
+    for host, address in ADDRESSES.items():
+        assert f"{host} ({address})" in topology
