@@ -3,6 +3,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
+#include <future>
 
 #include <gloo/common/error.h>
 #include <gloo/rendezvous/context.h>
@@ -53,6 +54,19 @@ void IgnoreBrokenPipes() {
   }
 }
 
+// Gloo's I/O thread spins on a connection whose lock is taken. With fewer cores than threads it
+// tends to preempt the lock's holder, and then spins for a whole time slice. A batch thread
+// preempts nobody when it wakes, and Gloo's inherits that policy from the thread that makes the
+// device.
+std::shared_ptr<gloo::transport::Device> NewTcpDevice(const gloo::transport::tcp::attr& where) {
+  const auto create = [&] {
+    const sched_param priority = {};
+    pthread_setschedparam(pthread_self(), SCHED_BATCH, &priority);
+    return gloo::transport::tcp::CreateDevice(where);
+  };
+  return std::async(std::launch::async, create).get();
+}
+
 class GlooCommunicator final : public Communicator {
  public:
   explicit GlooCommunicator(Membership membership) : membership_(std::move(membership)) {}
@@ -64,7 +78,7 @@ class GlooCommunicator final : public Communicator {
     if (const char* interface = std::getenv("GLOO_SOCKET_IFNAME")) where.iface = interface;
     StoreAdapter adapter(store, membership_);
     try {
-      auto device = gloo::transport::tcp::CreateDevice(where);
+      auto device = NewTcpDevice(where);
       auto context = std::make_shared<gloo::rendezvous::Context>(rank(), size());
       context->setTimeout(membership_.timeout);
       context->connectFullMesh(adapter, device);
