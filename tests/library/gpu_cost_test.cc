@@ -2,6 +2,7 @@
 #include <barrier>
 #include <cmath>
 #include <map>
+#include <optional>
 
 #include "tests/library/selections.h"
 #include "tests/sim/simulator.h"

@@ -102,7 +102,7 @@ TEST(Gpu, IsPresent) {
 }  // namespace
 
 Rank::Rank(Session opened, Page& page)
-    : session(std::move(opened)),
+    : session(std::make_unique<Session>(std::move(opened))),
       world(Must(session->GetGroup("world"))),
       rank(world.rank()),
       page(page),

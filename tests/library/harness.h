@@ -2,7 +2,7 @@
 #pragma once
 
 #include <functional>
-#include <optional>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -32,7 +32,7 @@ class Rank {
     return Must(ExpertParallel::Create(world, options));
   }
 
-  std::optional<Session> session;
+  std::unique_ptr<Session> session;
   Group world;
   const int rank;
   Page& page;

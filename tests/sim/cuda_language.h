@@ -11,7 +11,7 @@
 
 #include "tests/sim/threads.h"
 
-// NOLINTBEGIN(*-reserved-identifier, *-identifier-naming): the names are CUDA's and the linker's.
+// NOLINTBEGIN(readability-identifier-naming): the names are CUDA's and the linker's.
 
 // Blocks run one after another, so they can take turns with one variable. Having them all in one
 // section lets it be filled with garbage before each block.
@@ -88,4 +88,4 @@ inline int atomicMax(int* address, int value) {
   return old;
 }
 
-// NOLINTEND(*-reserved-identifier, *-identifier-naming)
+// NOLINTEND(readability-identifier-naming)

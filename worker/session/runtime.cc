@@ -9,18 +9,17 @@
 namespace muster::internal {
 namespace {
 
-using std::chrono_literals::operator""ms;
-using std::chrono_literals::operator""s;
-
-constexpr auto kBeatInterval = 10ms;
-constexpr auto kCauseWait = 2s;
+constexpr std::chrono::milliseconds kBeatInterval(10);
+constexpr std::chrono::seconds kCauseWait(2);
 
 Result<std::chrono::milliseconds> OpTimeoutFromEnvironment() {
   const char* variable = std::getenv("MUSTER_OP_TIMEOUT");
-  const std::string_view text = Trim(variable != nullptr ? variable : "");
+  const std::string text(Trim(variable != nullptr ? variable : ""));
   double seconds = text.empty() ? 600 : 0;
   const char* end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, seconds).ptr != end || !(seconds > 0 && seconds <= 1e6)) {
+  const bool valid =
+      std::from_chars(text.data(), end, seconds).ptr == end && seconds > 0 && seconds <= 1e6;
+  if (!valid) {
     return InvalidArgument("MUSTER_OP_TIMEOUT is '", text,
                            "' but must be a number of seconds, above 0 and at most 1000000");
   }

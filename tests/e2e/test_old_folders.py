@@ -1,0 +1,30 @@
+"""A folder that any release wrote must open in every later one."""
+
+import sqlite3
+
+from harness import ROOT
+
+
+def test_schema_version_1(job):
+    job.folder.mkdir()
+    database = sqlite3.connect(job.folder / "state.db")
+    database.executescript((ROOT / "tests" / "data" / "job-v1.sql").read_text())
+    database.close()
+
+    status = job.ask("status")
+    assert (status["state"], status["step"], status["loss"]) == ("finished", 3, 5.367080211639404)
+    ranks = job.ask("ranks")["ranks"]
+    assert [(r["host"], r["pid"], r["coords"]["ep"]) for r in ranks] == [
+        ("n1", 17926, 0),
+        ("n2", 17927, 1),
+    ]
+    assert job.ask("topology")["hosts"][0]["location"] == "rack1"
+    assert job.ask("profile show")["ops"] == ["ep_dispatch", "loss_aggregate"]
+    for steps in ("", "--steps 0:3"):
+        first = job.ask(f"timings --by rank {steps}")["timings"][0]
+        assert (first["count"], first["bytes"], first["p50_us"]) == (3, 52736, 5636.096)
+    assert [step["max_ms"] for step in job.ask("steps")["steps"]] == [
+        40.629706,
+        27.981143,
+        19.605262,
+    ]
