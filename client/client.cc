@@ -59,8 +59,9 @@ class Client::Connection {
     const auto pieces = (stub_.*method)(context.get(), request);
     Response whole;
     for (Response piece; pieces->Read(&piece);) whole.MergeFrom(piece);
-    if (const grpc::Status status = pieces->Finish(); !status.ok())
+    if (const grpc::Status status = pieces->Finish(); !status.ok()) {
       return ExplainCall(status, info_);
+    }
     return whole;
   }
 

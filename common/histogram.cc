@@ -27,8 +27,9 @@ uint64_t MiddleOf(uint32_t index) {
 
 Histogram::Histogram(const std::vector<Bucket>& buckets, uint64_t sum, uint64_t min, uint64_t max)
     : sum_(sum), min_(min), max_(max) {
-  for (const Bucket& bucket : buckets)
+  for (const Bucket& bucket : buckets) {
     AddToBucket({std::min(bucket.index, kMaxIndex), bucket.count});
+  }
 }
 
 void Histogram::Add(uint64_t value) {

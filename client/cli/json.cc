@@ -165,8 +165,9 @@ std::string ToJson(const v1::GetRankResponse& rank) {
 
 std::string ToJson(const v1::GetTopologyResponse& topology) {
   Json json = Row(topology.layout());
-  for (const v1::Group& group : topology.groups())
+  for (const v1::Group& group : topology.groups()) {
     json["groups"][group.name()].push_back(group.ranks());
+  }
   if (!topology.hosts().empty()) json["hosts"] = Rows(topology.hosts());
   return Line(json);
 }

@@ -25,8 +25,9 @@ class Cli {
   }
 
   int Main(int argc, char** argv) {
-    if (const std::optional<int> status = ParseFlags(app_, argc, argv, &agent_.command))
+    if (const std::optional<int> status = ParseFlags(app_, argc, argv, &agent_.command)) {
       return *status;
+    }
     InitLogging(kProgram);
     if (run_->parsed()) return StartJob();
     if (!agent_.command.empty()) return Refuse("only `muster run` takes a COMMAND after --");

@@ -87,8 +87,9 @@ std::string DrawHosts(const v1::GetTopologyResponse& topology, const Layout& lay
 
 std::string DrawCoordinates(const Layout& layout) {
   std::vector<Table::Column> columns = {{"RANK"}};
-  for (const Axis axis : kAxes)
+  for (const Axis axis : kAxes) {
     columns.push_back({absl::AsciiStrToUpper(std::string(muster::NameOf(axis)))});
+  }
   Table table(columns);
   for (int rank = 0; rank < std::min(layout.world(), kMaxDrawnRanks); ++rank) {
     std::vector<std::string> cells = {StrCat(rank)};
@@ -109,8 +110,9 @@ std::string DrawGroups(const v1::GetTopologyResponse& topology) {
     for (auto group = first; group != last && group - first < kMaxDrawnGroups; ++group) {
       members += StrCat("[", FormatRanks(absl::MakeConstSpan(group->ranks())), "] ");
     }
-    if (last - first > kMaxDrawnGroups)
+    if (last - first > kMaxDrawnGroups) {
       members += StrCat("and ", last - first - kMaxDrawnGroups, " more");
+    }
     table.AddRow({first->name(), StrCat(first->ranks_size()), members});
     first = last;
   }
@@ -126,8 +128,9 @@ std::string DescribeRanks(absl::Span<const int> ranks) {
 std::string ToText(const v1::GetStatusResponse& status) {
   std::string state = NameOf(status.state());
   if (status.stop_requested()) state += " (stopped on request)";
-  if (status.read_only() && !client::HasEnded(status.state()))
+  if (status.read_only() && !client::HasEnded(status.state())) {
     state += " when last seen; its daemon is not running";
+  }
   const absl::StatusOr<Layout> layout = FromProto(status.layout());
 
   std::string text = Field("state", state) + Field("generation", StrCat(status.generation()));
@@ -150,8 +153,9 @@ std::string ToText(const v1::ListRanksResponse& ranks) {
   const bool gpus = !ranks.ranks().empty() && !ranks.ranks(0).device().gpu_uuid().empty();
   std::vector<Table::Column> columns = {{"RANK"},          {"HOST", kLeft},  {"LOCAL"}, {"PID"},
                                         {"DEVICE", kLeft}, {"STATE", kLeft}, {"STEP"}};
-  for (const Axis axis : kAxes)
+  for (const Axis axis : kAxes) {
     columns.push_back({absl::AsciiStrToUpper(std::string(muster::NameOf(axis)))});
+  }
   if (gpus) columns.push_back({"GPU UUID", kLeft});
   Table table(columns);
   for (const v1::Rank& rank : ranks.ranks()) {

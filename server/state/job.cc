@@ -75,8 +75,9 @@ absl::Status Job::OnHello(const v1::Hello& hello, absl::Time now) {
     effects_.news.push_back(StrCat("host ", host.name(), " joined with ",
                                    Plural(host.num_workers(), "worker"), " (", roster_.num_joined(),
                                    " of ", roster_.layout().world(), ")"));
-    if (roster_.complete())
+    if (roster_.complete()) {
       std::ranges::copy(roster_.warnings(), std::back_inserter(effects_.warnings));
+    }
   }
   needs_directive_.insert(agent);
   urgent_ = true;
@@ -92,8 +93,9 @@ absl::Status Job::OnReport(const AgentId& agent, const v1::Report& report, absl:
   const bool eventful = IsEventful(host.report(), report);
   if (roster_.Record(agent, report, now)) {
     for (const std::string& name : report.batch().names()) profiling_.AddName(name);
-    for (const v1::StepSummary& step : report.batch().steps())
+    for (const v1::StepSummary& step : report.batch().steps()) {
       steps_.Add(report.generation(), step);
+    }
     timings_.Add(report.batch());
   }
   if (report.has_batch()) MessageTo(agent).set_stored_batch(host.saved.last_batch());

@@ -58,8 +58,9 @@ v1::GetStatusResponse GetStatus(const Job& job, absl::Time now) {
   status.set_step(least_step.value_or(0));
   for (int rank = 0; rank < roster.layout().world(); ++rank) {
     const v1::RankState state = roster.StateOf(rank, now);
-    if (state != v1::RANK_STATE_RUNNING && state != v1::RANK_STATE_FINISHED)
+    if (state != v1::RANK_STATE_RUNNING && state != v1::RANK_STATE_FINISHED) {
       status.add_missing(rank);
+    }
   }
   return status;
 }

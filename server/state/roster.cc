@@ -227,8 +227,9 @@ Host& Roster::Insert(record::Host saved, absl::Time now) {
 
 void Roster::Remove(const Host& host) {
   num_joined_ -= host.num_workers();
-  for (const v1::Device& device : host.saved.info().devices())
+  for (const v1::Device& device : host.saved.info().devices()) {
     by_gpu_uuid_.erase(device.gpu_uuid());
+  }
   by_agent_.erase(host.agent());
   hosts_.erase(hosts_.find(host.name()));
 }

@@ -92,8 +92,9 @@ absl::Status Database::Apply(const Changes& changes) {
   for (const auto& [kind, key, value] : changes.list) {
     sqlite3_stmt* statement = (value ? put : key ? erase : erase_all).get();
     sqlite3_bind_text64(statement, 1, kind.data(), kind.size(), SQLITE_STATIC, SQLITE_UTF8);
-    if (key)
+    if (key) {
       sqlite3_bind_text64(statement, 2, key->data(), key->size(), SQLITE_STATIC, SQLITE_UTF8);
+    }
     if (value) sqlite3_bind_blob64(statement, 3, value->data(), value->size(), SQLITE_STATIC);
     if (sqlite3_step(statement) != SQLITE_DONE) return LastError();
     sqlite3_reset(statement);

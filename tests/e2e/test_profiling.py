@@ -89,6 +89,12 @@ def test_a_rank_that_marks_no_steps_applies_at_once(job):
     assert job.ask("timings")["timings"][0]["op"] == "Load Batch"
 
 
+def test_nobody_waits_for_a_rank_that_has_exited(job):
+    script = f"[ $RANK = 3 ] || exec {TEST_WORKER} idle"
+    job.start_cluster("", agent=("--", "sh", "-c", script))
+    assert "rank 3 exited" in job.run("muster profile on --wait", status=1).stderr
+
+
 def test_a_frozen_rank_is_named_and_delays_no_answer(job):
     job.start_cluster("", agent=("--", TEST_WORKER, "idle"))
     job.ask("profile on --wait")

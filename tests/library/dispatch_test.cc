@@ -340,8 +340,9 @@ TEST_P(Dispatch, InfinityAndNanSurviveInEveryType) {
 }
 
 TEST_P(Dispatch, OffsetsPassTwoToThe31) {
-  if (std::getenv("MUSTER_TEST_LARGE") == nullptr)
+  if (std::getenv("MUSTER_TEST_LARGE") == nullptr) {
     GTEST_SKIP() << "needs 10 GB: set MUSTER_TEST_LARGE=1";
+  }
 #ifdef MUSTER_SIMULATED_GPU
   GTEST_SKIP() << "too large for the simulator";
 #endif

@@ -99,8 +99,9 @@ TEST(GpuCost, LossesAndStepsReturnWhileTheDeviceIsPaused) {
 TEST(GpuCost, OnlyAnEagerDispatchWaitsAndItWaitsOnce) {
   RunOnGpus(3, [](Rank& r) {
     auto costs = Layer(r).Costs();
-    for (const auto& [op, cost] : costs)
+    for (const auto& [op, cost] : costs) {
       EXPECT_EQ(cost.host_syncs, op == "ep_dispatch" ? 1 : 0) << op;
+    }
     EXPECT_EQ(costs["loss_aggregate"].kernels, 2);
     EXPECT_EQ(costs["loss_aggregate"].collectives, 1);
   });

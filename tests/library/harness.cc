@@ -117,10 +117,12 @@ Tensor Rank::Upload(const std::vector<float>& values, DType dtype, int64_t cols,
   std::vector<char> bytes((offset + values.size()) * SizeOf(dtype));
   for (int64_t i = offset; const float value : values) {
     if (IsFloat(dtype)) kernels::StoreFloat(bytes.data(), dtype, i, value);
-    if (dtype == DType::kInt32)
+    if (dtype == DType::kInt32) {
       reinterpret_cast<int32_t*>(bytes.data())[i] = static_cast<int32_t>(value);
-    if (dtype == DType::kInt64)
+    }
+    if (dtype == DType::kInt64) {
       reinterpret_cast<int64_t*>(bytes.data())[i] = static_cast<int64_t>(value);
+    }
     if (dtype == DType::kBool) bytes[i] = static_cast<char>(value != 0);
     ++i;
   }
@@ -171,8 +173,9 @@ std::string NameOfDevice(const ::testing::TestParamInfo<DeviceKind>& info) {
 }
 
 void RunRanks(DeviceKind device, const LayoutSpec& layout, const std::function<void(Rank&)>& body) {
-  if (BackendFor(device).NumDevices() < layout.world)
+  if (BackendFor(device).NumDevices() < layout.world) {
     GTEST_SKIP() << "needs " << layout.world << " GPUs";
+  }
   setenv("MUSTER_OP_TIMEOUT", "40",
          /*overwrite=*/0);  // For the ranks that a failed one leaves waiting.
   // NCCL would let ranks in one process reach into each other's memory pools, which are private.

@@ -85,8 +85,9 @@ TEST_P(Losses, ARankWithNoTokensPassesNullInEveryForm) {
     const Loss losses[] = {Must(AggregateLoss(r.world, own, own.size(), {}, r.call)),
                            Must(AggregateTokenLosses(r.world, own, own, {}, r.call)),
                            Must(step.Add(own, own, r.call))};
-    for (const Loss& loss : losses)
+    for (const Loss& loss : losses) {
       EXPECT_EQ(r.Read(Must(loss.Backward(nullptr, r.call))), gradient);
+    }
     EXPECT_EQ(r.ReadOne(losses[0].value()), 6);
     EXPECT_EQ(r.ReadOne(losses[1].value()), 6);
     EXPECT_EQ(r.ReadOne(Must(step.Value(r.call))), 6);
@@ -129,8 +130,9 @@ TEST_P(Losses, GradientsAgreeBetweenDataAndContextParallelLayouts) {
       Floats mask;
       for (int i = 0; i < kSequences * kLength; ++i) {
         if (i / kLength / cp != r.session->GetDataParallelRank() ||
-            i % kLength * cp / kLength != r.session->GetSequenceParallelRank())
+            i % kLength * cp / kLength != r.session->GetSequenceParallelRank()) {
           continue;
+        }
         own.push_back(features[i]);
         mask.push_back(is_valid(i / kLength, i % kLength) ? 1 : 0);
       }

@@ -207,8 +207,9 @@ TEST_P(Profiler, ThreadsMayTimeAtOnceAndNamesAreBounded) {
   Run(1, [](Rank& r) {
     Select(r, Listing({}));
     InThreads(4, [&](int thread) {
-      for (int i = 0; i < 500; ++i)
+      for (int i = 0; i < 500; ++i) {
         Region(r, std::to_string(thread / 2 * 1000 + i * 2 + thread % 2));
+      }
     });
     const std::vector<std::string> records = FinishAsText(r);
     EXPECT_EQ(records.size(), 2000);

@@ -65,8 +65,9 @@ PerRank Reference::Reduce(const PerRank& rows, const PerRank* scales) const {
   PerRank out = zeros;
   for (size_t source = 0; source < out.size(); ++source) {
     for (size_t i = 0; i < out[source].size(); ++i) {
-      for (const PerRank& part : partial)
+      for (const PerRank& part : partial) {
         out[source][i] += RoundTo(problem_.dtype, part[source][i]);
+      }
       out[source][i] = RoundTo(problem_.dtype, out[source][i]);
     }
   }

@@ -53,8 +53,9 @@ class MemoryStore final : public Store {
   }
   Result<std::string> Get(const std::string& key, std::chrono::milliseconds timeout) override {
     std::unique_lock lock(mutex_);
-    if (changed_.wait_for(lock, timeout, [&] { return values_.contains(key); }))
+    if (changed_.wait_for(lock, timeout, [&] { return values_.contains(key); })) {
       return values_[key];
+    }
     return Status(StatusCode::kDeadlineExceeded, "nobody set " + key);
   }
 
@@ -103,8 +104,9 @@ TEST(AgentMessages, DamageIsRefused) {
   const std::string whole =
       ipc::EncodeRequest({ipc::Verb::kSet, 3, 1, "a:key", std::string("\0v", 2)});
   EXPECT_EQ(Must(ipc::DecodeRequest(whole)).value, std::string("\0v", 2));
-  for (size_t size = 0; size < whole.size(); ++size)
+  for (size_t size = 0; size < whole.size(); ++size) {
     EXPECT_FALSE(ipc::DecodeRequest(whole.substr(0, size)).ok());
+  }
   EXPECT_FALSE(ipc::DecodeRequest(whole + "x").ok());
   EXPECT_THAT(ErrorOf(ipc::DecodeRequest("2:99")), Mentions("version 99"));
 }

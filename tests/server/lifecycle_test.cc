@@ -137,8 +137,9 @@ TEST(Lifecycle, ANewAgentTakesOverALostOnesRanksInANewGeneration) {
   EXPECT_TRUE(absl::IsUnavailable(cluster.Join(successor)));
   cluster.Advance(absl::Seconds(5));
   Must(cluster.Join(successor));
-  for (const char* agent : {"n1", "successor"})
+  for (const char* agent : {"n1", "successor"}) {
     Must(cluster.Send(agent, cluster.ReportOf(agent, kFinished)));
+  }
   EXPECT_EQ(cluster.directives["successor"].generation(), 2);
   EXPECT_THAT(cluster.Hosts(), ElementsAre("n0", "n0", "n1", "n1"));
 

@@ -28,8 +28,9 @@ void TestCluster::Start(int num_hosts) {
   const int per_host = job->roster().layout().world() / num_hosts;
   for (int i = 0; i < num_hosts; ++i) Must(job->OnHello(HelloFrom(StrCat("n", i), per_host), now));
   Advance();
-  for (int i = 0; i < num_hosts; ++i)
+  for (int i = 0; i < num_hosts; ++i) {
     Must(job->OnReport({StrCat("n", i)}, ReportOf(StrCat("n", i)), now));
+  }
   Advance();
 }
 
@@ -65,8 +66,9 @@ void TestCluster::Advance(absl::Duration time) {
   for (const auto& [agent, message] : effects.messages) {
     if (message.has_directive()) directives[agent.value] = message.directive();
     if (message.has_stored_batch()) stored_batches[agent.value] = message.stored_batch();
-    if (message.has_store_reply())
+    if (message.has_store_reply()) {
       store_replies[agent.value].push_back(message.store_reply().value());
+    }
   }
 }
 

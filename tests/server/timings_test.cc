@@ -78,8 +78,9 @@ TEST_F(Timings, AnOpWithNoFormulaKeepsItsTimeAndBytes) {
 }
 
 TEST_F(Timings, RowsSplitAndFilterAndNothingIsCountedTwice) {
-  for (int rank = 0; rank < 64; ++rank)
+  for (int rank = 0; rank < 64; ++rank) {
     Record(rank, OpNamed("send", "pp", 2), rank < 3 ? 1000 : 8, 100 * (rank + 1));
+  }
   const v1::Timing all = Ask().timings(0);
   EXPECT_EQ(all.count(), 64);
   EXPECT_NEAR(all.p50().nanos(), 3200, 100);

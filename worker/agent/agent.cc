@@ -144,8 +144,9 @@ class Agent {
     v1::AgentMessage message;
     v1::Report& report = *message.mutable_report();
     report.set_generation(directive_.generation());
-    if (std::optional<v1::Batch> batch = batcher_.Next())
+    if (std::optional<v1::Batch> batch = batcher_.Next()) {
       *report.mutable_batch() = *std::move(batch);
+    }
     if (crew_ != nullptr) crew_->AddStatuses(report, report.has_batch() || batcher_.all_sent());
     report.set_idle(workers_gone && batcher_.all_sent());
     report.set_leaving(leaving_on_ != 0);
@@ -159,8 +160,9 @@ class Agent {
     if (!launch_error_.ok()) return launch_error_;
     if (crew_ != nullptr && !crew_->is_gone()) return std::nullopt;
     if (directive_.order() == v1::ORDER_EXIT) return Ending(directive_.failure());
-    if (leaving_on_ != 0 && !has_ranks())
+    if (leaving_on_ != 0 && !has_ranks()) {
       return absl::CancelledError("interrupted before the job began");
+    }
 
     const bool out_of_time = leaving_on_ != 0 ? now_ - last_busy_ >= kLeavingPatience
                                               : !link_error_.ok() && now_ - last_busy_ >= timeout_;

@@ -142,8 +142,9 @@ bool Crew::Escalate(Worker& worker, Process& process, Clock::time_point now) {
 
 void Crew::OnEnded(Worker& worker, bool succeeded, std::string ending, Clock::time_point now) {
   const bool dead = !succeeded && !halted_;
-  if (dead && interrupted_by_)
+  if (dead && interrupted_by_) {
     ending += StrCat(" after its agent got ", SignalName(*interrupted_by_));
+  }
   worker.status.set_ending(Printable(ending));
   worker.status.set_phase(dead ? v1::WORKER_PHASE_DEAD : v1::WORKER_PHASE_FINISHED);
   if (!halted_ && !interrupted_by_) {

@@ -33,8 +33,9 @@ void KillHeirsOf(const std::string& agent_id) {
     for (fs::directory_iterator process("/proc", error), end; process != end;
          process.increment(error)) {
       const std::optional<int64_t> pid = ParseInt(process->path().filename().string());
-      if (!pid || !HasInEnvironment(process->path(), entry) || !killed.insert(*pid).second)
+      if (!pid || !HasInEnvironment(process->path(), entry) || !killed.insert(*pid).second) {
         continue;
+      }
       kill(static_cast<pid_t>(*pid), SIGKILL);
       found = true;
     }

@@ -18,8 +18,9 @@ int main(int argc, char** argv) {
   AddTimeoutFlag(app, job);
   AddAgentFlags(app, options);
   app.add_flag("--check", check_only, "Check the flags, the files and the GPUs, and join no job");
-  if (const std::optional<int> status = ParseFlags(app, argc, argv, &options.command))
+  if (const std::optional<int> status = ParseFlags(app, argc, argv, &options.command)) {
     return *status;
+  }
 
   InitLogging(kProgram);
   std::signal(SIGPIPE, SIG_IGN);

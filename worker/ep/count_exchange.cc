@@ -179,8 +179,9 @@ Status CountExchange::Verdict(const Membership& membership) const {
 int64_t CountExchange::RowsFor(int32_t expert) const {
   const CountTable table = TableAt(host_table_);
   int64_t rows = 0;
-  for (int32_t source = 0; source < placement_.num_ranks; ++source)
+  for (int32_t source = 0; source < placement_.num_ranks; ++source) {
     rows += table.bins(source)[expert];
+  }
   return rows;
 }
 

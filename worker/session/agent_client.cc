@@ -16,8 +16,9 @@ Result<std::string> RequireVariable(const char* name) {
 Result<int> RequireNumber(const char* name) {
   MUSTER_ASSIGN_OR_RETURN(const std::string text, RequireVariable(name));
   const int64_t number = ParseInt(text).value_or(-1);
-  if (number < 0 || number > INT32_MAX)
+  if (number < 0 || number > INT32_MAX) {
     return InvalidArgument(name, " is '", text, "', not a count");
+  }
   return static_cast<int>(number);
 }
 

@@ -115,8 +115,9 @@ Region Session::Timed(std::string_view name, const RegionOptions& options) {
 Status Session::Step(Stream stream) { return StepTo(step() + 1, stream); }
 
 Status Session::StepTo(int64_t completed_steps, Stream stream) {
-  if (completed_steps < 0)
+  if (completed_steps < 0) {
     return InvalidArgument("the step count ", completed_steps, " is negative");
+  }
   const internal::Runtime& runtime = *state_->runtime;
   MUSTER_RETURN_IF_ERROR(runtime.Explain(runtime.failure()));
   MUSTER_RETURN_IF_ERROR(runtime.device().MakeCurrent());
