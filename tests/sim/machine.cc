@@ -28,7 +28,8 @@ Machine& State() {
   return *machine;
 }
 
-// Returns whether any task finished.
+}  // namespace
+
 bool RunTasks(CUstream_st& stream, uint64_t count) {
   const uint64_t before = stream.num_finished;
   if (before >= count || stream.tasks.empty() || State().paused[stream.device]) return false;
@@ -39,8 +40,6 @@ bool RunTasks(CUstream_st& stream, uint64_t count) {
   }
   return stream.num_finished > before;
 }
-
-}  // namespace
 
 Lock LockMachine() { return Lock(State().mutex); }
 

@@ -43,6 +43,9 @@ cudaStream_t NewStream(int device);
 // Null means the current device's default stream.
 CUstream_st& StreamOf(cudaStream_t handle);
 
+// Runs one stream until `count` of its tasks have finished, or one has to wait. Returns whether any
+// task finished.
+bool RunTasks(CUstream_st& stream, uint64_t count);
 // Runs a stream until `count` of its tasks have finished, and other streams only as far as it has
 // to wait for them. False if it cannot get there yet.
 bool Advance(CUstream_st& stream, uint64_t count);

@@ -46,6 +46,12 @@ struct Clique {
 
 }  // namespace
 
+// Where a communicator's latest operation is queued.
+struct QueuePosition {
+  std::shared_ptr<CUstream_st> stream;
+  uint64_t count = 0;
+};
+
 struct ncclComm {  // NOLINT(readability-identifier-naming)
   Clique* clique;
   int rank;
@@ -56,6 +62,7 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   bool finalized = false;
   bool gone = false;
   ncclResult_t error = ncclSuccess;
+  QueuePosition latest;
 };
 
 namespace {
@@ -157,16 +164,22 @@ void Post(Part& part) {
   }
 }
 
-// The parts become one task, as they would become one kernel.
+// The parts become one task, as they would become one kernel. As in NCCL, it waits for the
+// communicator's operation before it, on whichever stream that is.
 ncclResult_t Submit(std::vector<Part> parts, cudaStream_t handle) {
   ncclComm& comm = *parts[0].comm;
   if (comm.error != ncclSuccess) return comm.error;
   CUstream_st& stream = StreamOf(handle);
   Require(stream.device == comm.device, "a communicator is given another device's stream");
   ++ThreadCounters().collectives;
-  auto task = [&comm, shared = std::make_shared<std::vector<Part>>(std::move(parts))] {
+  auto task = [&comm, earlier = comm.latest,
+               shared = std::make_shared<std::vector<Part>>(std::move(parts))] {
     if (comm.gone) return true;  // Aborted, and the output is left as it was.
     if (comm.error != ncclSuccess) return false;
+    if (earlier.stream != nullptr) {
+      RunTasks(*earlier.stream, earlier.count);
+      if (earlier.stream->num_finished < earlier.count) return false;
+    }
     for (Part& part : *shared) {
       if (!std::exchange(part.posted, true)) Post(part);
     }
@@ -176,6 +189,7 @@ ncclResult_t Submit(std::vector<Part> parts, cudaStream_t handle) {
   };
   return Begin(comm, [&comm, &stream, task] {
     stream.tasks.emplace_back(task);
+    comm.latest = {stream.shared_from_this(), stream.num_queued()};
     ++comm.num_unfinished;
     return true;
   });
