@@ -4,6 +4,8 @@
 #include <map>
 #include <optional>
 
+#include <cuda_runtime_api.h>
+
 #include "tests/library/selections.h"
 #include "tests/sim/simulator.h"
 
@@ -160,6 +162,13 @@ TEST(GpuCost, ATokenCrossesTheWireOnceForEachOtherRank) {
     // one on rank 1 and one on rank 2.
     const int64_t crossings[] = {3, 1, 0};
     EXPECT_EQ(Layer(r).Costs()["replay"].bytes_sent, crossings[r.rank] * (32 + 8));
+  });
+}
+
+TEST(GpuFailure, ThePerThreadStreamIsRefused) {
+  RunOnGpus(1, [](Rank& r) {
+    EXPECT_THAT(ErrorOf(AggregateLoss(r.world, {}, 0, {}, {cudaStreamPerThread})),
+                Mentions("cudaStreamPerThread"));
   });
 }
 

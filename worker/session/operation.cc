@@ -22,6 +22,11 @@ std::string Describe(const TensorView& view) {
 
 Result<Operation> Operation::Open(const Group& group, const CallOptions& call) {
   const Operation op(group.state(), call);
+  // A non-blocking NCCL launches from a thread of its own, where this handle is another stream.
+  constexpr uintptr_t kCudaStreamPerThread = 2;
+  if (op.device().is_async() && reinterpret_cast<uintptr_t>(call.stream) == kCudaStreamPerThread) {
+    return InvalidArgument("cudaStreamPerThread cannot be used; pass a stream that you created");
+  }
   MUSTER_RETURN_IF_ERROR(op.Health());
   MUSTER_RETURN_IF_ERROR(op.device().MakeCurrent());
   return op;
