@@ -40,12 +40,13 @@ class Agent {
       WaitForInput(signals);
       now_ = Clock::now();
       while (const std::optional<int> signal = signals.Take()) OnSignal(*signal);
-      for (const DaemonLink::Event& event : link_.TakeEvents()) {
-        std::visit([this](const auto& what) { On(what); }, event);
-      }
+      // Before the daemon's news, so that a worker that died first is not taken for one it halted.
       if (crew_ != nullptr && !crew_->is_gone()) {
         report_now_ |= crew_->Tend(now_, batcher_);
         last_busy_ = now_;
+      }
+      for (const DaemonLink::Event& event : link_.TakeEvents()) {
+        std::visit([this](const auto& what) { On(what); }, event);
       }
       port_.Serve(crew_.get(), directive_.generation());
       if (connected_) Report();
