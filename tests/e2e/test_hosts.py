@@ -21,11 +21,12 @@ def on(tmp_path):
         pytest.skip("network namespaces need root and iproute2")
     spaces = {host: f"muster-test-{os.getpid()}-{host}" for host in ADDRESSES}
     try:
-        ip(f"netns add {spaces['n1']}")
-    except subprocess.CalledProcessError:
-        pytest.skip("this machine does not allow network namespaces")
-    try:
-        ip(f"netns add {spaces['n2']}")
+        try:
+            for space in spaces.values():
+                ip(f"netns add {space}")
+                ip(f"netns exec {space} unshare --uts --mount true")
+        except subprocess.CalledProcessError as refusal:
+            pytest.skip(f"namespaces cannot be used here: {refusal.stderr.decode().strip()}")
         ip(f"-n {spaces['n1']} link add eth0 type veth peer name eth0 netns {spaces['n2']}")
         prefixes = {}
         for host, space in spaces.items():
