@@ -3,7 +3,7 @@ find_package(nlohmann_json REQUIRED)
 add_library(muster_client STATIC client.cc local_daemon.cc)
 target_link_libraries(muster_client PUBLIC muster_control)
 
-muster_program(muster cli/answer.cc cli/commands.cc cli/json.cc cli/main.cc cli/run.cc cli/table.cc
-               cli/text.cc)
+muster_program(muster cli/answer.cc cli/commands.cc cli/json.cc cli/main.cc cli/run.cc
+               cli/selftest.cc cli/table.cc cli/text.cc)
 target_link_libraries(muster PRIVATE muster_client nlohmann_json::nlohmann_json)
-add_dependencies(muster musterd muster-worker)
+add_dependencies(muster musterd muster-selftest muster-worker)

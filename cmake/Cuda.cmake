@@ -1,5 +1,5 @@
-# Decides whether and how the CUDA back end is built. Sets MUSTER_HAS_CUDA, and defines the target
-# muster_cudart and the function muster_cuda_sources.
+# Decides whether and how the CUDA back end is built. Sets MUSTER_HAS_CUDA and NCCL_EP_INCLUDE_DIR,
+# and defines the target muster_cudart and the function muster_cuda_sources.
 
 set(MUSTER_HAS_CUDA OFF)
 if(NOT MUSTER_CUDA STREQUAL "OFF")
@@ -18,8 +18,18 @@ endif()
 set(MUSTER_FOUND_CUDA ${MUSTER_HAS_CUDA} CACHE INTERNAL "Read by the Makefile and scripts/lint.sh")
 
 if(NOT MUSTER_HAS_CUDA)
+  if(NOT MUSTER_CPU)
+    message(FATAL_ERROR "MUSTER_CPU=OFF needs the CUDA back end, or libmuster would have none")
+  endif()
   message(NOTICE "Muster: CPU back end only (CUDA is off, or its toolkit or nccl.h is missing)")
   return()
+endif()
+
+# scripts/setup.sh unpacks the nccl-extensions package in build/tools.
+find_path(NCCL_EP_INCLUDE_DIR nccl_ep.h PATH_SUFFIXES include HINTS ENV NCCL_EP_HOME
+          ${MUSTER_KIT}/nccl_ep ${PROJECT_SOURCE_DIR}/build/tools/nccl-extensions/nccl/ep)
+if(NOT NCCL_EP_INCLUDE_DIR)
+  message(NOTICE "Muster: no engine nccl_ep (nccl_ep.h is missing; set NCCL_EP_HOME)")
 endif()
 
 add_library(muster_cudart INTERFACE)

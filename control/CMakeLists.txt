@@ -5,11 +5,11 @@ find_package(nlohmann_json REQUIRED)
 find_package(OpenSSL REQUIRED)
 find_package(spdlog REQUIRED)
 
-add_library(muster_control STATIC channel.cc convert.cc flags.cc job_folder.cc log.cc network.cc
-            process.cc random_id.cc)
+add_library(muster_control STATIC channel.cc convert.cc flags.cc gpus.cc job_folder.cc log.cc
+            network.cc process.cc random_id.cc)
 target_link_libraries(muster_control
   PUBLIC muster_common muster_services absl::status absl::statusor absl::strings absl::str_format
          absl::synchronization absl::time CLI11::CLI11
-  PRIVATE nlohmann_json::nlohmann_json OpenSSL::Crypto spdlog::spdlog)
+  PRIVATE nlohmann_json::nlohmann_json OpenSSL::Crypto spdlog::spdlog ${CMAKE_DL_LIBS})
 set_source_files_properties(flags.cc PROPERTIES
                             COMPILE_DEFINITIONS MUSTER_VERSION="${PROJECT_VERSION}")

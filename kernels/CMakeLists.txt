@@ -1,8 +1,12 @@
-find_package(hwy REQUIRED)
-
-add_library(muster_kernels STATIC cpu/cpu_kernels.cc cpu/rows.cc)
-target_link_libraries(muster_kernels PUBLIC muster_common PRIVATE hwy::hwy)
+add_library(muster_kernels STATIC)
+target_link_libraries(muster_kernels PUBLIC muster_common)
+if(MUSTER_CPU)
+  find_package(hwy REQUIRED)
+  target_sources(muster_kernels PRIVATE cpu/cpu_kernels.cc cpu/expand_rows.cc cpu/sum_rows.cc)
+  target_link_libraries(muster_kernels PRIVATE hwy::hwy)
+  target_compile_definitions(muster_kernels INTERFACE MUSTER_HAS_CPU)
+endif()
 if(MUSTER_HAS_CUDA)
-  muster_cuda_sources(muster_kernels cuda/count_routes.cu cuda/for_each.cu cuda/rows.cu
-                      cuda/sum_losses.cu)
+  muster_cuda_sources(muster_kernels cuda/copy_rows.cu cuda/count_routes.cu cuda/for_each.cu
+                      cuda/place_bins.cu cuda/quantize_rows.cu cuda/sum_losses.cu cuda/sum_rows.cu)
 endif()

@@ -34,17 +34,40 @@ struct Placement {
 
 inline constexpr int64_t kSkipSlot = -1;  // The expert id that routes nowhere.
 
+// What can be wrong with a slot's id. Such a slot routes nowhere.
+enum Flaw { kOutOfRange, kRepeated, kNoFlaw };
+
 // One rank's choice of experts.
 struct Routes {
   MUSTER_HOST_DEVICE int64_t num_slots() const { return int64_t{num_tokens} * top_k; }
+  // Slots number under 2^31, and the narrower division is several times faster.
+  MUSTER_HOST_DEVICE int32_t PlaceInToken(int64_t slot) const {
+    return static_cast<int32_t>(slot) % top_k;
+  }
 
-  // The first slot of the same token that goes to the same rank as `slot`, which is routed. That
-  // slot takes the token across the wire for all of them.
-  MUSTER_HOST_DEVICE int64_t CarrierOf(int64_t slot) const {
-    const int32_t owner = placement.OwnerOf(ids.AsInt(slot));
-    for (int64_t earlier = slot - slot % top_k; earlier < slot; ++earlier) {
+  MUSTER_HOST_DEVICE Flaw FlawOf(int64_t slot) const {
+    const int64_t id = ids.AsInt(slot);
+    if (!placement.IsExpert(id)) return id == kSkipSlot ? kNoFlaw : kOutOfRange;
+    return distinct && FirstWithin(slot, id, id + 1) != slot ? kRepeated : kNoFlaw;
+  }
+
+  // Or kSkipSlot.
+  MUSTER_HOST_DEVICE int32_t ExpertOf(int64_t slot) const {
+    return static_cast<int32_t>(FlawOf(slot) == kNoFlaw ? ids.AsInt(slot) : kSkipSlot);
+  }
+
+  // The first slot of the same token that goes to `owner`, as `slot` does. That slot takes the
+  // token across the wire for all of them.
+  MUSTER_HOST_DEVICE int64_t CarrierOf(int64_t slot, int32_t owner) const {
+    const int64_t share = placement.experts_per_rank();
+    return FirstWithin(slot, owner * share, (owner + 1) * share);
+  }
+
+  // The first slot of the same token with an id from `begin` up to `end`, as `slot` has.
+  MUSTER_HOST_DEVICE int64_t FirstWithin(int64_t slot, int64_t begin, int64_t end) const {
+    for (int64_t earlier = slot - PlaceInToken(slot); earlier < slot; ++earlier) {
       const int64_t id = ids.AsInt(earlier);
-      if (placement.IsExpert(id) && placement.OwnerOf(id) == owner) return earlier;
+      if (id >= begin && id < end) return earlier;
     }
     return slot;
   }
@@ -53,16 +76,28 @@ struct Routes {
   Elements ids;  // [T, K]
   int32_t num_tokens;
   int32_t top_k;
+  bool distinct;  // Whether an id may come only once in a token.
 };
 
-// Precedes a rank's bins, so that every member reaches the same verdict on everyone's arguments.
-struct CountHeader {
+// The slots of one rank that have one flaw.
+struct FlawedSlots {
+  int32_t count;
+  int32_t first;
+  int64_t id;  // Of the first.
+};
+
+// What every member learns of a rank's arguments, and so all reach the same verdict on them.
+struct Arguments {
   int64_t hidden;
   int64_t top_k;
   DType dtype;
-  int32_t bad_slot;  // The first slot whose id is out of range, or -1.
-  int64_t bad_id;
-  char problem[160];  // What the host found wrong with its arguments, or "".
+  int32_t job_rank;
+  FlawedSlots flawed[kNoFlaw];
+};
+
+struct CountHeader {
+  Arguments arguments;
+  char problem[160];  // What the host found wrong with them, or "".
 };
 
 // A CountHeader and then int32 bins, for each of one or more ranks.
@@ -84,7 +119,7 @@ struct CountTable {
 // Fills this rank's bins, and numbers the slots within each bin in slot order.
 struct CountRoutesArgs {
   Routes routes;
-  CountHeader header;  // Written to `counts` with bad_slot and bad_id filled in.
+  CountHeader header;  // Written to `counts` with the flawed slots filled in.
   void* workspace;     // Kernels::CountWorkspaceBytes() bytes.
 
   CountTable counts;        // Out, for one rank.

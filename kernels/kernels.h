@@ -7,16 +7,19 @@
 #include <muster/types.h>
 
 #include "kernels/counts.h"
+#include "kernels/faults.h"
 #include "kernels/links.h"
 #include "kernels/loss.h"
+#include "kernels/offsets.h"
 #include "kernels/rows.h"
 
 namespace muster::kernels {
 
 // Kernels that are written once for both devices, as a function of one index.
 using IndexKernel =
-    std::variant<TallyExperts, PlaceBins, LinkSlots, OrderLinks, AdoptLinks, ScatterWeights,
-                 GatherWeights, WeighMeanLoss, TotalLoss, AddMicroBatch, LossGradient>;
+    std::variant<ReportFaults, LinkSlots, KeepRoutedIds, LinkRowsToThemselves, OrderLinks,
+                 AdoptLinks, ScatterWeights, GatherWeights, WeighMeanLoss, TotalLoss, AddMicroBatch,
+                 ClaimReplayedLoss, LossGradient>;
 
 // On the GPU a call only queues its work. Arguments are not checked, and a pointer to no elements
 // may be null. The same input always gives the same bits.
@@ -29,9 +32,12 @@ class Kernels {
 
   virtual size_t CountWorkspaceBytes(const Routes& routes) const = 0;
   virtual Status CountRoutes(const CountRoutesArgs& args, Stream stream) const = 0;
+  virtual Status PlaceBins(const PlaceBinsArgs& args, Stream stream) const = 0;
 
   virtual Status ExpandRows(const ExpandRowsArgs& args, Stream stream) const = 0;
+  virtual Status QuantizeRows(const QuantizeRowsArgs& args, Stream stream) const = 0;
   virtual Status ReduceRows(const ReduceRowsArgs& args, Stream stream) const = 0;
+  virtual size_t DotWorkspaceBytes(const LinkedTokens& linked) const = 0;
   virtual Status ExpandWeighted(const ExpandWeightedArgs& args, Stream stream) const = 0;
   virtual Status ZeroRows(const ZeroRowsArgs& args, Stream stream) const = 0;
 

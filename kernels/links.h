@@ -1,4 +1,4 @@
-// Turns the group's counts into links, which tell the row kernels where everything goes.
+// Turns the group's offsets into links, which tell the row kernels where everything goes.
 //
 // Every rank holds all counts, so the sender works out the final row of each slot on its
 // destination, and the receiver sorts nothing. Each functor here handles one index, on any device.
@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "kernels/counts.h"
+#include "kernels/offsets.h"
 
 namespace muster::kernels {
 
@@ -28,86 +28,71 @@ struct Link {
 
 inline constexpr int kNoLinkByte = 0xFF;  // Memory filled with this holds Link::None().
 
-struct RowRange {
-  int32_t begin;
-  int32_t end;
-};
-
-// For each expert: the rows that it gets in all, and how many come from lower ranks.
-struct TallyExperts {
-  MUSTER_HOST_DEVICE void operator()(int64_t expert) const {
-    int32_t sum = 0;
-    for (int32_t source = 0; source < placement.num_ranks; ++source) {
-      if (source == placement.rank) bin_start[expert] = sum;
-      sum += counts.bins(source)[expert];
-    }
-    num_rows[expert] = sum;
+// The row that each of this rank's slots has on its expert's rank.
+struct SlotRows {
+  // Link::None() for a slot that routes nowhere, or whose row is past the capacity.
+  MUSTER_HOST_DEVICE Link RowOf(int64_t slot) const {
+    const int32_t expert = routes.ExpertOf(slot);
+    if (expert == kSkipSlot) return Link::None();
+    const int64_t row = int64_t{bin_start[expert]} + expert_ordinal[slot];
+    return row < capacity ? Link::ToRow(static_cast<int32_t>(row)) : Link::None();
   }
 
-  Placement placement;
-  CountTable counts;
-  int32_t* num_rows;   // Out [E]
-  int32_t* bin_start;  // Out [E], relative to the expert's block.
-};
-
-// For each bin: where this rank's part of it starts, among the owner's rows or on the wire.
-struct PlaceBins {
-  MUSTER_HOST_DEVICE void operator()(int64_t bin) const {
-    int32_t start = 0;
-    if (bin >= placement.num_experts) {
-      for (int32_t lower = placement.BinOfRank(0); lower < bin; ++lower) {
-        if (lower != placement.BinOfRank(placement.rank)) {
-          start += counts.bins(placement.rank)[lower];
-        }
-      }
-      bin_start[bin] = start;
-      return;
-    }
-    const int64_t local_expert = bin % placement.experts_per_rank();
-    for (int64_t lower = bin - local_expert; lower < bin; ++lower) {
-      start += static_cast<int32_t>(placement.Padded(num_rows[lower]));
-    }
-    bin_start[bin] += start;
-    if (placement.OwnerOf(bin) == placement.rank) {
-      padding[local_expert] = {start + num_rows[bin],
-                               start + static_cast<int32_t>(placement.Padded(num_rows[bin]))};
-    }
-  }
-
-  Placement placement;
-  CountTable counts;
-  const int32_t* num_rows;  // [E]
-  int32_t* bin_start;       // [E + R]. The first E come from TallyExperts.
-  RowRange* padding;        // Out [local experts]
+  Routes routes;
+  const int32_t* expert_ordinal;  // From CountRoutes.
+  const int32_t* bin_start;       // From PlaceBins.
+  int32_t capacity;
 };
 
 // For each slot: its link here and, if it leaves this rank, its link on the destination.
 struct LinkSlots {
   MUSTER_HOST_DEVICE void operator()(int64_t slot) const {
-    const Placement& placement = routes.placement;
-    const int64_t expert = routes.ids.AsInt(slot);
-    if (!placement.IsExpert(expert)) {
-      links[slot] = Link::None();
-      return;
-    }
-    const Link row = Link::ToRow(bin_start[expert] + expert_ordinal[slot]);
-    const int32_t owner = placement.OwnerOf(expert);
-    if (owner == placement.rank) {
-      links[slot] = row;
-      return;
-    }
-    const Link wire =
-        Link::ToWire(bin_start[placement.BinOfRank(owner)] + rank_ordinal[routes.CarrierOf(slot)]);
-    links[slot] = wire;
-    remote_links[wire.index() * routes.top_k + slot % routes.top_k] = row;
+    const Routes& routes = rows.routes;
+    const Link row = links[slot] = rows.RowOf(slot);
+    if (row.is_none()) return;
+    const int32_t owner = routes.placement.OwnerOf(routes.ids.AsInt(slot));
+    if (owner == routes.placement.rank) return;
+    const Link wire = links[slot] = Link::ToWire(rows.bin_start[routes.placement.BinOfRank(owner)] +
+                                                 rank_ordinal[routes.CarrierOf(slot, owner)]);
+    remote_links[wire.index() * routes.top_k + routes.PlaceInToken(slot)] = row;
   }
 
-  Routes routes;
-  const int32_t* expert_ordinal;
+  SlotRows rows;
   const int32_t* rank_ordinal;
-  const int32_t* bin_start;
   Link* links;         // Out [T, K]
   Link* remote_links;  // Out [wire, K]. Filled with Link::None() beforehand.
+};
+
+// For each slot: its id if it has a row, and else kSkipSlot. For an engine that checks nothing.
+struct KeepRoutedIds {
+  MUSTER_HOST_DEVICE void operator()(int64_t slot) const {
+    ids[slot] = rows.RowOf(slot).is_none() ? kSkipSlot : rows.routes.ids.AsInt(slot);
+  }
+
+  SlotRows rows;
+  int64_t* ids;  // Out [T, K]
+};
+
+// For each row: a link to itself, or none if it is empty. With these, the row kernels work on a
+// tensor row by row.
+struct LinkRowsToThemselves {
+  MUSTER_HOST_DEVICE void operator()(int64_t row) const {
+    int32_t low = 0;  // Becomes the first range that ends after `row`.
+    for (int32_t high = num_ranges; low < high;) {
+      const int32_t middle = (low + high) / 2;
+      if (empty_rows[middle].end > row) {
+        high = middle;
+      } else {
+        low = middle + 1;
+      }
+    }
+    const bool empty = low < num_ranges && empty_rows[low].begin <= row;
+    links[row] = empty ? Link::None() : Link::ToRow(static_cast<int32_t>(row));
+  }
+
+  const RowRange* empty_rows;  // Ascending.
+  int32_t num_ranges;
+  Link* links;  // Out [S, 1]
 };
 
 // For each token: its distinct links, in the order in which combine adds them. That is the wire

@@ -87,6 +87,18 @@ struct AddMicroBatch {
   LossTotal* out;
 };
 
+// Once: gives a step that has no loss yet the one that a graph's replay left, if one did.
+struct ClaimReplayedLoss {
+  MUSTER_HOST_DEVICE void operator()(int64_t /*once*/) const {
+    if (BitCast<uint32_t>(*of_step) == kNoLoss) *of_step = *replayed;
+    *replayed = BitCast<float>(kNoLoss);
+  }
+
+  static constexpr uint32_t kNoLoss = 0xFFFFFFFF;  // A NaN that no arithmetic produces.
+  float* replayed;
+  float* of_step;
+};
+
 // For each input element: its gradient, which is exactly 0 where it took no part.
 struct LossGradient {
   MUSTER_HOST_DEVICE void operator()(int64_t i) const {

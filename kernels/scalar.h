@@ -22,7 +22,20 @@ MUSTER_HOST_DEVICE To BitCast(From from) {
   return to;
 }
 
-// Conversions to these round to nearest, ties to even, and keep NaN and infinity.
+// The standard library's are not device functions.
+template <typename T>
+MUSTER_HOST_DEVICE T Min(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <typename T>
+MUSTER_HOST_DEVICE T Max(T a, T b) {
+  return a < b ? b : a;
+}
+
+MUSTER_HOST_DEVICE inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Conversions to these two round to nearest, ties to even, and keep NaN and infinity.
 struct BFloat16 {
   MUSTER_HOST_DEVICE static BFloat16 From(float value) {
     const auto wide = BitCast<uint32_t>(value);
@@ -63,11 +76,41 @@ struct Float16 {
   uint16_t bits;
 };
 
+// e4m3. It has no infinity, so conversion saturates at 448. It rounds to nearest, ties to even.
+struct Float8 {
+  MUSTER_HOST_DEVICE static Float8 From(float value) {
+    const auto wide = BitCast<uint32_t>(value);
+    if ((wide & 0x7FFFFFFF) > 0x7F800000) return {kNaN};
+    const uint32_t magnitude = Min(wide & 0x7FFFFFFF, BitCast<uint32_t>(kMax));
+    uint32_t narrow = (magnitude - kBiasGap + 0x7FFFF + (magnitude >> 20 & 1)) >> 20;
+    if (magnitude < BitCast<uint32_t>(kMinNormal)) {
+      narrow =
+          BitCast<uint32_t>(BitCast<float>(magnitude) + kRounder) - BitCast<uint32_t>(kRounder);
+    }
+    return {static_cast<uint8_t>((wide >> 24 & 0x80) | narrow)};
+  }
+  MUSTER_HOST_DEVICE explicit operator float() const {
+    const uint32_t magnitude = bits & 0x7FU;
+    uint32_t wide = (magnitude << 20) + kBiasGap;
+    if (magnitude == kNaN) wide = 0x7FC00000;
+    if (magnitude < 8) wide = BitCast<uint32_t>(static_cast<float>(magnitude) * 0x1p-9F);
+    return BitCast<float>((bits & 0x80U) << 24 | wide);
+  }
+
+  static constexpr float kMax = 448;
+  static constexpr float kMinNormal = 0x1p-6F;
+  static constexpr float kRounder = 0x1p14F;  // Its last place is a subnormal's, 2^-9.
+  static constexpr uint32_t kBiasGap = (127 - 7) << 23;
+  static constexpr uint8_t kNaN = 0x7F;
+  uint8_t bits;
+};
+
 // An input array whose element type is known only at run time.
 struct Elements {
   MUSTER_HOST_DEVICE float AsFloat(int64_t i) const {
     if (dtype == DType::kBFloat16) return static_cast<float>(At<BFloat16>(i));
     if (dtype == DType::kFloat16) return static_cast<float>(At<Float16>(i));
+    if (dtype == DType::kFloat8E4M3) return static_cast<float>(At<Float8>(i));
     return At<float>(i);
   }
   MUSTER_HOST_DEVICE int64_t AsInt(int64_t i) const {

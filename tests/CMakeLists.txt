@@ -1,6 +1,5 @@
-find_package(GTest REQUIRED)
-find_package(hwy REQUIRED)
 include(GoogleTest)
+add_subdirectory(support)
 
 # Tests are built without optimisation, which halves their build time.
 function(muster_test name)
@@ -19,15 +18,33 @@ muster_test(common_test
 # One suite, for the CPU and for whichever GPU the build has: simulated or real.
 muster_test(library_test
   SOURCES library/dispatch_error_test.cc library/dispatch_test.cc library/failure_test.cc
-          library/fake_agent.cc library/harness.cc library/loss_test.cc library/profiler_test.cc
-          library/reference.cc library/session_test.cc library/trainer_test.cc
-  LIBRARIES Muster::muster muster_ipc muster_trainer hwy::hwy)
+          library/fp8_test.cc library/harness.cc library/loss_test.cc library/overlap_test.cc
+          library/profiler_test.cc library/scratch_test.cc library/selftest_test.cc
+          library/session_test.cc library/static_test.cc library/trainer_test.cc library/trials.cc
+  LIBRARIES muster_test_support muster_trainer)
+if(MUSTER_CPU)
+  find_package(hwy REQUIRED)
+  target_sources(library_test PRIVATE library/cpu_test.cc)
+  target_link_libraries(library_test PRIVATE hwy::hwy)
+  target_compile_definitions(library_test PRIVATE MUSTER_HAS_CPU)
+endif()
 if(MUSTER_HAS_CUDA)
-  target_link_libraries(library_test PRIVATE muster_cudart)
+  target_sources(library_test PRIVATE library/graph_test.cc library/nccl_ep_test.cc)
+  if(NCCL_EP_INCLUDE_DIR)
+    target_compile_definitions(library_test PRIVATE MUSTER_HAS_NCCL_EP)
+  endif()
 endif()
 if(MUSTER_CUDA STREQUAL "SIMULATED")
-  target_sources(library_test PRIVATE library/gpu_cost_test.cc)
-  muster_cuda_sources(library_test sim/simulator_test.cu)
+  target_sources(library_test PRIVATE library/gpu_cost_test.cc library/kernel_shape_test.cc)
+  target_link_libraries(library_test PRIVATE muster_kernels)
+  if(NCCL_EP_INCLUDE_DIR)
+    add_dependencies(library_test simulated_nccl_ep)
+    target_compile_definitions(library_test PRIVATE CUDA_ROOT="${CUDAToolkit_BIN_DIR}/.."
+                               SIMULATED_NCCL_EP_HOME="${PROJECT_BINARY_DIR}/simulated_nccl_ep")
+  endif()
+
+  muster_test(simulator_test LIBRARIES muster_common)
+  muster_cuda_sources(simulator_test sim/simulator_test.cu)
 endif()
 
 if(MUSTER_PROGRAMS)

@@ -1,34 +1,19 @@
 // Checks on a Status or a Result, Muster's or Abseil's.
 #pragma once
 
-#include <stdexcept>
 #include <string>
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-namespace muster::test {
+#include "common/must.h"
 
-template <typename T>
-auto StatusOf(const T& outcome) {
-  if constexpr (requires { outcome.status(); }) {
-    return outcome.status();
-  } else {
-    return outcome;
-  }
-}
+namespace muster::test {
 
 // The message of an error, or "OK".
 template <typename T>
 std::string ErrorOf(const T& outcome) {
   return outcome.ok() ? "OK" : std::string(StatusOf(outcome).message());
-}
-
-// Returns the value, if there is one. An error ends the test.
-template <typename T>
-auto Must(T&& outcome) {
-  if (!outcome.ok()) throw std::runtime_error(ErrorOf(outcome));
-  if constexpr (requires { outcome.status(); }) return *std::forward<T>(outcome);
 }
 
 template <typename... Parts>

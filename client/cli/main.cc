@@ -3,6 +3,7 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/run.h"
+#include "client/cli/selftest.h"
 #include "control/flags.h"
 #include "control/log.h"
 
@@ -21,6 +22,7 @@ class Cli {
     AddRun();
     AddQueries();
     AddProfile();
+    AddSelftest();
     Add(app_, "stop", "End the job", Stop);
   }
 
@@ -29,8 +31,9 @@ class Cli {
       return *status;
     }
     InitLogging(kProgram);
-    if (run_->parsed()) return StartJob();
+    if (run_.app->parsed()) return StartJob();
     if (!agent_.command.empty()) return Refuse("only `muster run` takes a COMMAND after --");
+    if (selftest_.app->parsed()) return StartSelftest();
     if (command_ == nullptr) {
       std::cerr << app_.help();
       return kExitUsage;
@@ -42,6 +45,13 @@ class Cli {
 
  private:
   enum class Output { kOnce, kWatchable, kRows };
+
+  // A command that starts a daemon and an agent, and passes its flags on to them.
+  struct Launcher {
+    CLI::App* app = nullptr;
+    CLI::App* daemon_flags = nullptr;
+    CLI::App* agent_flags = nullptr;
+  };
 
   static int Refuse(const std::string& why) {
     return ReportOutcome(kProgram, absl::InvalidArgumentError(why));
@@ -69,18 +79,43 @@ class Cli {
     AddList(app, "--where", arguments_.where, "Only these ranks: pp=1,tp=0, rank=0-3 or host=n2");
   }
 
+  Launcher AddLauncher(const std::string& name, const std::string& description,
+                       const std::string& default_workers) {
+    CLI::App* app = app_.add_subcommand(name, description);
+    AddJobFlag(*app, arguments_.job);
+    const Launcher launcher = {app,
+                               app->add_option_group("musterd", "--world is -n unless it is given"),
+                               app->add_option_group("muster-worker", default_workers)};
+    AddDaemonFlags(*launcher.daemon_flags, daemon_);
+    AddAgentFlags(*launcher.agent_flags, agent_);
+    AddTimeoutFlag(*launcher.agent_flags, arguments_.job);
+    return launcher;
+  }
+
   void AddRun() {
-    run_ =
-        app_.add_subcommand("run", "Start a daemon and this host's workers, and wait for the job");
-    run_->footer(
+    run_ = AddLauncher("run", "Start a daemon and this host's workers, and wait for the job",
+                       "-n is --world unless it is given");
+    run_.app->footer(
         "Examples:\n  muster run -n 4 --ep 4 --data book.txt --steps 100\n"
         "  muster run -n 8 --tp 2 -- python train.py");
-    AddJobFlag(*run_, arguments_.job);
-    daemon_flags_ = run_->add_option_group("musterd", "--world is -n unless it is given");
-    agent_flags_ = run_->add_option_group("muster-worker", "-n is --world unless it is given");
-    AddDaemonFlags(*daemon_flags_, daemon_);
-    AddAgentFlags(*agent_flags_, agent_);
-    AddTimeoutFlag(*agent_flags_, arguments_.job);
+  }
+
+  void AddSelftest() {
+    selftest_ = AddLauncher("selftest", "Check dispatch, combine and loss, and measure bandwidth",
+                            "-n is the visible GPUs, or else --world or 2");
+    selftest_.app->footer(
+        "With no layout, all ranks are one ep group. For several hosts, run it on each.\n"
+        "Examples:\n  muster selftest\n"
+        "  srun -N 4 muster selftest --world 32 --tp 2 --ep 16 --listen 0.0.0.0:0");
+    for (const char* name : {"--max-restarts", "--fresh"}) {
+      selftest_.daemon_flags->remove_option(selftest_.daemon_flags->get_option(name));
+    }
+    for (const char* name : {"--data", "--steps", "--log-dir"}) {
+      selftest_.agent_flags->remove_option(selftest_.agent_flags->get_option(name));
+    }
+    selftest_.app->add_option("--engine", engine_, "The engine of dispatch and combine [muster]")
+        ->transform(CLI::IsMember({"muster", "nccl_ep"}, CLI::ignore_case));
+    selftest_.app->add_flag("--json", arguments_.output.json, "Print one line of JSON");
   }
 
   void AddQueries() {
@@ -149,13 +184,32 @@ class Cli {
     return flags;
   }
 
+  RunRequest RequestFor(const Launcher& launcher) const {
+    return {arguments_.job,
+            daemon_.layout,
+            agent_.nproc.value_or(daemon_.layout.world),
+            HostNameOf(agent_),
+            daemon_.fresh,
+            GivenFlags(*launcher.daemon_flags),
+            GivenFlags(*launcher.agent_flags)};
+  }
+
+  int StartSelftest() {
+    const auto given = [&](const char* flag) { return selftest_.daemon_flags->count(flag) > 0; };
+    return Selftest({.run = RequestFor(selftest_),
+                     .world = given("--world") ? std::optional(daemon_.layout.world) : std::nullopt,
+                     .num_workers = agent_.nproc,
+                     .has_layout = std::ranges::any_of(
+                         std::array{"--tp", "--cp", "--pp", "--ep", "--etp"}, given),
+                     .may_use_gpus = agent_.device != "cpu",
+                     .nccl_ep = engine_ == "nccl_ep",
+                     .json = arguments_.output.json});
+  }
+
   int StartJob() {
-    const bool has_world = daemon_flags_->count("--world") > 0;
+    const bool has_world = run_.daemon_flags->count("--world") > 0;
     if (!has_world && !agent_.nproc) return Refuse("`muster run` needs -n, the number of workers");
-    RunRequest request = {
-        arguments_.job,           daemon_.layout, agent_.nproc.value_or(daemon_.layout.world),
-        HostNameOf(agent_),       daemon_.fresh,  GivenFlags(*daemon_flags_),
-        GivenFlags(*agent_flags_)};
+    RunRequest request = RequestFor(run_);
     if (!has_world) request.layout.world = request.num_workers;
     if (!agent_.command.empty()) request.agent_flags.emplace_back("--");
     std::ranges::copy(agent_.command, std::back_inserter(request.agent_flags));
@@ -166,9 +220,9 @@ class Cli {
   Arguments arguments_;
   Command command_ = nullptr;
 
-  CLI::App* run_ = nullptr;
-  CLI::App* daemon_flags_ = nullptr;
-  CLI::App* agent_flags_ = nullptr;
+  Launcher run_;
+  Launcher selftest_;
+  std::string engine_;
   DaemonOptions daemon_;
   AgentOptions agent_;
 };

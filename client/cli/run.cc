@@ -55,6 +55,7 @@ absl::StatusOr<int> RunBoth(const RunRequest& request) {
         StrCat(request.num_workers, " workers are too many for a world of ", request.layout.world));
   }
   const JobFolder folder(request.job.folder);
+  if (!request.with_daemon) return RunAgent(request, folder, /*check_only=*/false, signals);
   if (folder.IsLocked()) MUSTER_RETURN_IF_ERROR(folder.Lock().status());
   MUSTER_ASSIGN_OR_RETURN(const int checked,
                           RunAgent(request, folder, /*check_only=*/true, signals));

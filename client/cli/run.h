@@ -15,6 +15,7 @@ struct RunRequest {
   bool fresh = false;
   std::vector<std::string> daemon_flags;  // All but --job, --world and --fresh.
   std::vector<std::string> agent_flags;   // All but --job and --nproc, with the command last.
+  bool with_daemon = true;                // Otherwise another host has it.
 };
 
 // `muster run`: a daemon and this host's agent, as children. Returns the agent's exit status.

@@ -26,33 +26,44 @@ class Cpu final : public Kernels {
     std::memset(args.counts.data, 0, args.counts.bytes_per_rank);
     CountHeader& header = args.counts.header(0) = args.header;
     int32_t* bins = args.counts.bins(0);
-    header.bad_slot = -1;
     for (int32_t slot = 0; slot < routes.num_slots(); ++slot) {
-      const int64_t id = routes.ids.AsInt(slot);
-      if (placement.IsExpert(id)) {
-        args.expert_ordinal[slot] = bins[id]++;
-        if (routes.CarrierOf(slot) == slot) {
-          args.rank_ordinal[slot] = bins[placement.BinOfRank(placement.OwnerOf(id))]++;
+      if (const int32_t expert = routes.ExpertOf(slot); expert != kSkipSlot) {
+        args.expert_ordinal[slot] = bins[expert]++;
+        const int32_t owner = placement.OwnerOf(expert);
+        if (routes.CarrierOf(slot, owner) == slot) {
+          args.rank_ordinal[slot] = bins[placement.BinOfRank(owner)]++;
         }
-      } else if (id != kSkipSlot && header.bad_slot < 0) {
-        header.bad_slot = slot;
-        header.bad_id = id;
+      } else if (const Flaw flaw = routes.FlawOf(slot); flaw != kNoFlaw) {
+        FlawedSlots& flawed = header.arguments.flawed[flaw];
+        if (flawed.count++ == 0) flawed = {1, slot, routes.ids.AsInt(slot)};
       }
     }
     return {};
   }
 
-  Status ExpandRows(const ExpandRowsArgs& args, Stream /*stream*/) const override {
-    const auto& [links, num_tokens, top_k, hidden, dtype] = args.linked;
-    const size_t row_bytes = hidden * SizeOf(dtype);
-    for (int64_t token = 0; token < num_tokens; ++token) {
-      const char* from = static_cast<const char*>(args.tokens) + token * row_bytes;
-      for (const Link link : std::span(links + token * top_k, top_k)) {
-        if (link.is_none()) break;
-        char* base = static_cast<char*>(link.is_row() ? args.rows : args.wire);
-        std::memcpy(base + link.index() * row_bytes, from, row_bytes);
+  Status PlaceBins(const PlaceBinsArgs& args, Stream /*stream*/) const override {
+    const int32_t share = args.placement.experts_per_rank();
+    int32_t wire_start = 0;
+    for (int32_t owner = 0; owner < args.placement.num_ranks; ++owner) {
+      Demand demand = {0, 0};
+      for (int32_t expert = owner * share; expert < (owner + 1) * share; ++expert) {
+        const PlaceBinsArgs::Tally tally = args.TallyOf(expert);
+        demand.num_overflowed += args.PlaceExpert(expert, demand.num_rows, tally);
+        demand.num_rows += args.placement.Padded(tally.num_rows);
       }
+      args.PlaceRank(owner, wire_start, demand);
+      wire_start += args.WireTokens(owner);
     }
+    return {};
+  }
+
+  Status ExpandRows(const ExpandRowsArgs& args, Stream /*stream*/) const override {
+    cpu::ExpandRows(args);
+    return {};
+  }
+
+  Status QuantizeRows(const QuantizeRowsArgs& args, Stream /*stream*/) const override {
+    cpu::QuantizeRows(args);
     return {};
   }
 
@@ -61,16 +72,19 @@ class Cpu final : public Kernels {
     return {};
   }
 
+  size_t DotWorkspaceBytes(const LinkedTokens& /*linked*/) const override { return 0; }
+
   Status ExpandWeighted(const ExpandWeightedArgs& args, Stream /*stream*/) const override {
     cpu::ExpandWeighted(args);
     return {};
   }
 
   Status ZeroRows(const ZeroRowsArgs& args, Stream /*stream*/) const override {
-    const size_t row_bytes = args.hidden * SizeOf(args.dtype);
     for (const auto [begin, end] : std::span(args.ranges, args.num_ranges)) {
-      if (begin == end) continue;
-      std::memset(static_cast<char*>(args.rows) + begin * row_bytes, 0, (end - begin) * row_bytes);
+      for (const auto [data, row_bytes] : args.arrays) {
+        if (begin == end || row_bytes == 0) continue;
+        std::memset(static_cast<char*>(data) + begin * row_bytes, 0, (end - begin) * row_bytes);
+      }
     }
     return {};
   }

@@ -6,21 +6,26 @@
 namespace muster::kernels {
 namespace {
 
-constexpr int kTileSlots = 4 * kWarpSize;
+constexpr int kTileSlots = 2 * kWarpSize;  // 4,096 tokens with top-8 then give every SM a block.
 constexpr int32_t kNoBin = -1;
 
 __host__ __device__ int64_t NumTiles(const Routes& routes) {
   return CeilDiv(routes.num_slots(), kTileSlots);
 }
 
-// The workspace starts as zeros. Its first word is the distance from the first bad slot to the end
-// of the slots, and a set of bins for each tile follows.
-__device__ int32_t* BadSlotFromEnd(const CountRoutesArgs& args) {
-  return static_cast<int32_t*>(args.workspace);
+// The workspace starts as zeros. It has one of these for each flaw, and then bins for each tile.
+struct FlawTally {
+  int32_t count;
+  int32_t first_from_end;  // The distance from the first flawed slot to the end of the slots.
+};
+
+__device__ FlawTally* FlawTallies(const CountRoutesArgs& args) {
+  return static_cast<FlawTally*>(args.workspace);
 }
 
 __device__ int32_t* TileBins(const CountRoutesArgs& args, int64_t tile) {
-  return BadSlotFromEnd(args) + 1 + tile * args.routes.placement.num_bins();
+  return reinterpret_cast<int32_t*>(FlawTallies(args) + kNoFlaw) +
+         tile * args.routes.placement.num_bins();
 }
 
 struct SlotBins {
@@ -30,11 +35,11 @@ struct SlotBins {
 
 __device__ SlotBins BinsOf(const Routes& routes, int64_t slot) {
   if (slot >= routes.num_slots()) return {};
-  const Placement& placement = routes.placement;
-  const int64_t id = routes.ids.AsInt(slot);
-  if (!placement.IsExpert(id)) return {};
-  const bool carries = routes.CarrierOf(slot) == slot;
-  return {static_cast<int32_t>(id), carries ? placement.BinOfRank(placement.OwnerOf(id)) : kNoBin};
+  const int32_t expert = routes.ExpertOf(slot);
+  if (expert == kSkipSlot) return {};
+  const int32_t owner = routes.placement.OwnerOf(expert);
+  const bool carries = routes.CarrierOf(slot, owner) == slot;
+  return {expert, carries ? routes.placement.BinOfRank(owner) : kNoBin};
 }
 
 // Called by a whole warp. Lanes with the same bin take its next numbers, in lane order.
@@ -60,18 +65,22 @@ __global__ void CountWithinTiles(CountRoutesArgs args) {
     const SlotBins bins = BinsOf(routes, slot);
     TakeOrdinal(TileBins(args, tile), bins.expert, args.expert_ordinal, slot);
     TakeOrdinal(TileBins(args, tile), bins.rank, args.rank_ordinal, slot);
-    if (slot < routes.num_slots() && bins.expert == kNoBin && routes.ids.AsInt(slot) != kSkipSlot) {
-      atomicMax(BadSlotFromEnd(args), static_cast<int32_t>(routes.num_slots() - slot));
+    if (slot >= routes.num_slots() || bins.expert != kNoBin) continue;
+    if (const Flaw flaw = routes.FlawOf(slot); flaw != kNoFlaw) {
+      FlawTally& tally = FlawTallies(args)[flaw];
+      atomicAdd(&tally.count, 1);
+      atomicMax(&tally.first_from_end, static_cast<int32_t>(routes.num_slots() - slot));
     }
   }
 }
 
 __device__ void WriteHeader(const CountRoutesArgs& args) {
   CountHeader& header = args.counts.header(0) = args.header;
-  header.bad_slot = -1;
-  if (const int32_t from_end = *BadSlotFromEnd(args); from_end > 0) {
-    header.bad_slot = static_cast<int32_t>(args.routes.num_slots() - from_end);
-    header.bad_id = args.routes.ids.AsInt(header.bad_slot);
+  for (int flaw = 0; flaw < kNoFlaw; ++flaw) {
+    const FlawTally tally = FlawTallies(args)[flaw];
+    if (tally.count == 0) continue;
+    const auto first = static_cast<int32_t>(args.routes.num_slots() - tally.first_from_end);
+    header.arguments.flawed[flaw] = {tally.count, first, args.routes.ids.AsInt(first)};
   }
 }
 
@@ -84,14 +93,8 @@ __global__ void ScanTiles(CountRoutesArgs args) {
   int32_t total = 0;
   for (int64_t first = 0; first < num_tiles; first += kWarpSize) {
     const int64_t tile = first + Lane();
-    const int32_t count = tile < num_tiles ? TileBins(args, tile)[bin] : 0;
-    int32_t inclusive = count;
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int32_t lower = __shfl_up_sync(kAllLanes, inclusive, distance);
-      if (Lane() >= distance) inclusive += lower;
-    }
-    if (tile < num_tiles) TileBins(args, tile)[bin] = total + inclusive - count;
-    total += __shfl_sync(kAllLanes, inclusive, kWarpSize - 1);
+    const int32_t before = WarpScan(tile < num_tiles ? TileBins(args, tile)[bin] : 0, total);
+    if (tile < num_tiles) TileBins(args, tile)[bin] = before;
   }
   if (Lane() == 0) args.counts.bins(0)[bin] = total;
 }
@@ -113,14 +116,15 @@ Status CudaKernels::LoadCountKernels() {
 }
 
 size_t CudaKernels::CountWorkspaceBytes(const Routes& routes) const {
-  return (1 + NumTiles(routes) * routes.placement.num_bins()) * sizeof(int32_t);
+  return kNoFlaw * sizeof(FlawTally) +
+         NumTiles(routes) * routes.placement.num_bins() * sizeof(int32_t);
 }
 
 Status CudaKernels::CountRoutes(const CountRoutesArgs& args, Stream stream) const {
   const Routes& routes = args.routes;
-  MUSTER_RETURN_IF_ERROR(CudaStatus(cudaMemsetAsync(args.workspace, 0, CountWorkspaceBytes(routes),
-                                                    static_cast<cudaStream_t>(stream)),
-                                    "clear the routing counts"));
+  MUSTER_RETURN_IF_ERROR(
+      CudaStatus(cudaMemsetAsync(args.workspace, 0, CountWorkspaceBytes(routes), AsCuda(stream)),
+                 "clear the routing counts"));
   MUSTER_RETURN_IF_ERROR(LaunchWarps(CountWithinTiles, NumTiles(routes), stream, args));
   MUSTER_RETURN_IF_ERROR(LaunchWarps(ScanTiles, routes.placement.num_bins(), stream, args));
   return LaunchThreads(AddEarlierTiles, routes.num_slots(), stream, args);

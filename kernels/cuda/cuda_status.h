@@ -2,9 +2,13 @@
 
 #include <cuda_runtime_api.h>
 
+#include <muster/types.h>
+
 #include "common/errors.h"
 
 namespace muster {
+
+inline cudaStream_t AsCuda(Stream stream) { return static_cast<cudaStream_t>(stream); }
 
 inline Status CudaStatus(cudaError_t error, std::string_view action) {
   if (error == cudaSuccess) return {};

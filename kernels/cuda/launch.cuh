@@ -8,14 +8,14 @@
 #include <muster/types.h>
 
 #include "kernels/cuda/cuda_status.h"
+#include "kernels/scalar.h"
 
 namespace muster::kernels {
 
 inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
-inline constexpr int kBlockThreads = 128;
-
-__host__ __device__ inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+// The smallest block with which an SM still fills up, so that small grids spread over many SMs.
+inline constexpr int kBlockThreads = 2 * kWarpSize;
 
 __device__ inline int64_t ThreadIndex() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 __device__ inline int64_t WarpIndex() { return ThreadIndex() / kWarpSize; }
@@ -28,6 +28,20 @@ __device__ T WarpSum(T value) {
     value += __shfl_xor_sync(kAllLanes, value, distance);
   }
   return value;
+}
+
+// Adds up the lanes' values, starting from `total`, which it advances. Returns the sum so far,
+// without the calling lane's own value.
+template <typename T>
+__device__ T WarpScan(T value, T& total) {
+  T inclusive = value;
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const T lower = __shfl_up_sync(kAllLanes, inclusive, distance);
+    if (Lane() >= distance) inclusive += lower;
+  }
+  const T before = total + inclusive - value;
+  total += __shfl_sync(kAllLanes, inclusive, kWarpSize - 1);
+  return before;
 }
 
 template <typename... Args>
@@ -47,7 +61,7 @@ Status LaunchBlocks(void (*kernel)(Args), int64_t num_blocks, int block_threads,
   cudaLaunchConfig_t config = {};
   config.gridDim = dim3(static_cast<unsigned>(num_blocks));
   config.blockDim = dim3(block_threads);
-  config.stream = static_cast<cudaStream_t>(stream);
+  config.stream = AsCuda(stream);
   return CudaStatus(cudaLaunchKernelEx(&config, kernel, args), "launch a kernel");
 }
 

@@ -36,5 +36,24 @@ void CheckFormat(int mantissa_bits, int bias) {
 TEST(Scalar, BFloat16RoundsToNearestEven) { CheckFormat<BFloat16>(7, 127); }
 TEST(Scalar, Float16RoundsToNearestEven) { CheckFormat<Float16>(10, 15); }
 
+TEST(Scalar, Float8RoundsToNearestEvenAndSaturates) {
+  const auto value_of = [](int bits) {
+    return static_cast<float>(
+        std::ldexp(bits % 8 + (bits >= 8 ? 8 : 0), std::max(bits / 8, 1) - 10));
+  };
+  for (uint8_t bits = 0; bits < 0x7E; ++bits) {
+    const float middle = (value_of(bits) + value_of(bits + 1)) / 2;
+    ASSERT_EQ(static_cast<float>(Float8{bits}), value_of(bits));
+    ASSERT_EQ(Float8::From(-value_of(bits)).bits, bits | 0x80);
+    ASSERT_EQ(Float8::From(std::nextafter(middle, 0.0F)).bits, bits);
+    ASSERT_EQ(Float8::From(middle).bits, bits + bits % 2);
+    ASSERT_EQ(Float8::From(std::nextafter(middle, INFINITY)).bits, bits + 1);
+  }
+  for (const float large : {448.0F, 465.0F, 1e30F, INFINITY}) {
+    EXPECT_EQ(static_cast<float>(Float8::From(-large)), -448);
+  }
+  EXPECT_TRUE(std::isnan(static_cast<float>(Float8::From(NAN))));
+}
+
 }  // namespace
 }  // namespace muster::kernels

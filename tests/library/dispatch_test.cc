@@ -1,183 +1,18 @@
 #include <cmath>
 #include <deque>
 
-#include <hwy/targets.h>
-
-#include "tests/library/harness.h"
-#include "tests/library/reference.h"
-
-#ifdef MUSTER_SIMULATED_GPU
-#include "tests/sim/simulator.h"
-#endif
+#include "tests/library/trials.h"
 
 namespace muster::test {
 namespace {
 
 using ::testing::ElementsAre;
 using ::testing::FloatEq;
-using ::testing::FloatNear;
 using ::testing::Pointwise;
 
 constexpr DType kFloat = DType::kFloat32;
-constexpr DType kFloatTypes[] = {DType::kBFloat16, DType::kFloat16, DType::kFloat32};
 
-enum class Skew { kNone, kHalfSkipped, kOneExpert, kFirstRank, kAllSkipped };
-
-void AddTokens(Problem& problem, const std::vector<int>& counts, Skew skew, std::mt19937& random) {
-  const int choices = skew == Skew::kFirstRank
-                          ? problem.num_experts / static_cast<int>(counts.size())
-                          : problem.num_experts;
-  for (const size_t count : counts) {
-    Floats& ids = problem.ids.emplace_back(count * problem.top_k);
-    Floats& weights = problem.weights.emplace_back(RandomWeights(random, ids.size()));
-    for (size_t slot = 0; slot < ids.size(); ++slot) {
-      const bool hot = skew == Skew::kOneExpert && random() % 8 != 0;
-      ids[slot] = static_cast<float>(hot ? choices - 1 : random() % choices);
-      if (skew == Skew::kAllSkipped || (skew == Skew::kHalfSkipped && random() % 2 == 0)) {
-        ids[slot] = -1;
-        weights[slot] = NAN;
-      }
-    }
-    problem.tokens.push_back(RandomValues(random, count * problem.hidden, problem.dtype));
-  }
-}
-
-Problem RandomProblem(int num_ranks, std::mt19937& random) {
-  const auto pick = [&](std::initializer_list<int> options) {
-    return options.begin()[random() % options.size()];
-  };
-  Problem problem = {.num_experts = num_ranks * pick({1, 2, 3, 40}),
-                     .top_k = pick({1, 2, 3, 8}),
-                     .hidden = pick({1, 3, 8, 16, 40, 67}),
-                     .alignment = pick({1, 1, 3, 8}),
-                     .dtype = kFloatTypes[random() % 3],
-                     .id_dtype = random() % 2 == 0 ? DType::kInt32 : DType::kInt64,
-                     .offset = pick({0, 0, 1})};
-  std::vector<int> counts(num_ranks);
-  for (int& count : counts) count = pick({0, 0, 1, 5, 33, 70});
-  AddTokens(problem, counts, static_cast<Skew>(pick({0, 0, 0, 1, 1, 2, 2, 3, 4})), random);
-  return problem;
-}
-
-// A problem with random expert outputs and gradients, and what the reference makes of them.
-class Trial {
- public:
-  Trial(Problem given, std::mt19937& random) : problem(std::move(given)), reference_(problem) {
-    for (int rank = 0; rank < problem.num_ranks(); ++rank) {
-      outputs_.push_back(RandomRows(rank, problem.hidden, problem.dtype, random));
-      d_rows_.push_back(RandomRows(rank, problem.hidden, problem.dtype, random));
-      d_row_weights_.push_back(RandomRows(rank, 1, kFloat, random));
-      d_combined_.push_back(RandomValues(random, problem.tokens[rank].size(), problem.dtype));
-    }
-    row_weights_ = reference_.SlotsToRows(problem.weights);
-  }
-
-  Dispatched CheckDispatch(Rank& r, const ExpertParallel& experts) const {
-    Dispatched got = Must(experts.Dispatch(
-        Rows(r, problem.tokens), r.Upload(problem.ids[r.rank], problem.id_dtype, problem.top_k),
-        r.Upload(problem.weights[r.rank], kFloat, problem.top_k), r.call));
-    EXPECT_EQ(got.plan.rows_per_expert(), reference_.RowsPerExpert(r.rank));
-    ExpectRows(r, got.rows, reference_.Expand(problem.tokens));
-    EXPECT_EQ(r.Read(got.weights), row_weights_[r.rank]);
-    return got;
-  }
-
-  void CheckCombine(Rank& r, const ExpertParallel& experts, const Dispatched& sent) const {
-    ExpectRows(r, Must(experts.Combine(Rows(r, outputs_), sent.plan, sent.weights, r.call)),
-               reference_.Reduce(outputs_, &row_weights_));
-    ExpectRows(r, Must(experts.Combine(Rows(r, outputs_), sent.plan, {}, r.call)),
-               reference_.Reduce(outputs_));
-  }
-
-  void CheckBackward(Rank& r, const ExpertParallel& experts, const Dispatched& sent) const {
-    const CombineGradients weighted = Must(experts.CombineBackward(
-        Rows(r, d_combined_), Rows(r, outputs_), sent.plan, sent.weights, r.call));
-    ExpectRows(r, weighted.rows, reference_.Expand(d_combined_, &row_weights_));
-    EXPECT_THAT(r.Read(weighted.weights),
-                Pointwise(FloatNear(1e-4F), reference_.Dot(outputs_, d_combined_)[r.rank]));
-    const CombineGradients plain =
-        Must(experts.CombineBackward(Rows(r, d_combined_), {}, sent.plan, {}, r.call));
-    ExpectRows(r, plain.rows, reference_.Expand(d_combined_));
-    EXPECT_EQ(plain.weights.size(), 0);
-
-    const DispatchGradients returned = Must(experts.DispatchBackward(
-        Rows(r, d_rows_), sent.plan, r.Upload(d_row_weights_[r.rank], kFloat), r.call));
-    ExpectRows(r, returned.tokens, reference_.Reduce(d_rows_));
-    EXPECT_EQ(r.Read(returned.weights), reference_.RowsToSlots(d_row_weights_)[r.rank]);
-  }
-
-  // With other tokens than the plan was made for.
-  void CheckReplay(Rank& r, const ExpertParallel& experts, const Dispatched& sent) const {
-    const Dispatched again =
-        Must(experts.Dispatch(Rows(r, d_combined_), sent.plan,
-                              r.Upload(problem.weights[r.rank], kFloat, problem.top_k), r.call));
-    ExpectRows(r, again.rows, reference_.Expand(d_combined_));
-    EXPECT_EQ(r.Read(again.weights), row_weights_[r.rank]);
-  }
-
-  void CheckAll(Rank& r, const ExpertParallel& experts) const {
-    const Dispatched sent = CheckDispatch(r, experts);
-    CheckCombine(r, experts, sent);
-    CheckBackward(r, experts, sent);
-    CheckReplay(r, experts, sent);
-  }
-
-  void CheckAll(Rank& r) const { CheckAll(r, r.Experts({problem.num_experts, problem.alignment})); }
-
-  const Problem problem;
-
- private:
-  // Padding holds NaN, which shows if anything reads it.
-  Floats RandomRows(int rank, int cols, DType dtype, std::mt19937& random) const {
-    Floats values = RandomValues(random, reference_.NumRows(rank) * cols, dtype);
-    for (int64_t i = 0; i < std::ssize(values); ++i) {
-      if (reference_.IsPadding(rank, i / cols)) values[i] = NAN;
-    }
-    return values;
-  }
-
-  Tensor Rows(Rank& r, const PerRank& values) const {
-    return r.Upload(values[r.rank], problem.dtype, problem.hidden, problem.offset);
-  }
-
-  // Exact, and false for a NaN.
-  void ExpectRows(const Rank& r, const Tensor& got, const PerRank& wanted) const {
-    EXPECT_EQ(got.dtype, problem.dtype);
-    EXPECT_EQ(got.cols, problem.hidden);
-    EXPECT_EQ(got.data() == nullptr, wanted[r.rank].empty());
-    EXPECT_EQ(r.Read(got), wanted[r.rank]);
-  }
-
-  Reference reference_;
-  PerRank outputs_;
-  PerRank d_combined_;
-  PerRank d_rows_;
-  PerRank d_row_weights_;
-  PerRank row_weights_;
-};
-
-class Dispatch : public OnEachDevice {
- protected:
-  static void Check(Problem problem, const std::vector<int>& counts, Skew skew = Skew::kNone) {
-    std::mt19937 random(7);
-    AddTokens(problem, counts, skew, random);
-    const Trial trial(std::move(problem), random);
-    Run(trial.problem.num_ranks(), [&](Rank& r) { trial.CheckAll(r); });
-  }
-
-  static void CheckRandom(int num_ranks, unsigned first_seed, unsigned num_seeds) {
-    Run(num_ranks, [&](Rank& r) {
-      for (unsigned seed = first_seed; seed < first_seed + num_seeds; ++seed) {
-        SCOPED_TRACE("seed " + std::to_string(seed));
-        std::mt19937 random(seed);
-#ifdef MUSTER_SIMULATED_GPU
-        sim::SetThreadOrder(static_cast<sim::ThreadOrder>(seed % 3));
-#endif
-        Trial(RandomProblem(num_ranks, random), random).CheckAll(r);
-      }
-    });
-  }
-};
+using Dispatch = Trials;
 
 TEST_P(Dispatch, MatchesTheReferenceOnOneRank) { CheckRandom(1, 100, 30); }
 TEST_P(Dispatch, MatchesTheReferenceOnTwoRanks) { CheckRandom(2, 200, 40); }
@@ -269,12 +104,12 @@ TEST_P(Dispatch, RaggedCountsGrowFromStepToStep) {
   std::deque<Trial> steps;
   for (const int more : {0, 40, 700}) {
     Problem problem = {.num_experts = 8, .top_k = 2, .hidden = 4};
-    AddTokens(problem, {5 + more, 4096 + more, more, 17 + more}, Skew::kNone, random);
+    problem.AddTokens({5 + more, 4096 + more, more, 17 + more}, Skew::kNone, random);
     steps.emplace_back(std::move(problem), random);
   }
   Run(4, [&](Rank& r) {
     const ExpertParallel experts = r.Experts({.num_experts = 8});
-    for (const Trial& step : steps) step.CheckCombine(r, experts, step.CheckDispatch(r, experts));
+    for (const Trial& step : steps) Attempt(step, r, r.world, experts).Dispatch().Combine().Check();
   });
 }
 
@@ -299,15 +134,14 @@ TEST_P(Dispatch, ThreePlansAreCombinedInAnotherOrder) {
   std::deque<Trial> trials;
   for (const int count : {3, 20, 9}) {
     Problem problem = {.num_experts = 6, .top_k = 2, .hidden = 8};
-    AddTokens(problem, {count, 2 * count, 1}, Skew::kNone, random);
+    problem.AddTokens({count, 2 * count, 1}, Skew::kNone, random);
     trials.emplace_back(std::move(problem), random);
   }
   Run(3, [&](Rank& r) {
     const ExpertParallel experts = r.Experts({.num_experts = 6});
-    const Dispatched sent[] = {trials[0].CheckDispatch(r, experts),
-                               trials[1].CheckDispatch(r, experts),
-                               trials[2].CheckDispatch(r, experts)};
-    for (const int i : {1, 2, 0}) trials[i].CheckCombine(r, experts, sent[i]);
+    std::deque<Attempt> attempts;
+    for (const Trial& trial : trials) attempts.emplace_back(trial, r, r.world, experts).Dispatch();
+    for (const int i : {1, 2, 0}) attempts[i].Combine().Check();
   });
 }
 
@@ -315,11 +149,11 @@ TEST_P(Dispatch, BackwardMayComeFromAnotherThread) {
   Run(2, [](Rank& r) {
     std::mt19937 random(9);
     Problem problem = {.num_experts = 4, .top_k = 2, .hidden = 8};
-    AddTokens(problem, {6, 11}, Skew::kNone, random);
+    problem.AddTokens({6, 11}, Skew::kNone, random);
     const Trial trial(std::move(problem), random);
-    const ExpertParallel experts = r.Experts({.num_experts = 4});
-    const Dispatched sent = trial.CheckDispatch(r, experts);
-    InThreads(1, [&](int /*only*/) { trial.CheckBackward(r, experts, sent); });
+    Attempt attempt(trial, r, r.world, r.Experts({.num_experts = 4}));
+    attempt.Dispatch();
+    InThreads(1, [&](int /*only*/) { attempt.Backward().Check(); });
   });
 }
 
@@ -377,21 +211,6 @@ TEST_P(Dispatch, OffsetsPassTwoToThe31) {
 }
 
 RUN_ON_EACH_DEVICE(Dispatch);
-
-TEST(CpuKernels, EveryInstructionSetMatchesTheReference) {
-  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
-    SCOPED_TRACE(hwy::TargetName(target));
-    hwy::SetSupportedTargetsForTest(target);
-    for (const DType dtype : kFloatTypes) {
-      std::mt19937 random(11);
-      Problem problem = {.num_experts = 6, .top_k = 4, .hidden = 67, .dtype = dtype};
-      AddTokens(problem, {9, 4, 6}, Skew::kNone, random);
-      const Trial trial(std::move(problem), random);
-      RunRanks(DeviceKind::kCpu, {.world = 3}, [&](Rank& r) { trial.CheckAll(r); });
-    }
-  }
-  hwy::SetSupportedTargetsForTest(0);
-}
 
 }  // namespace
 }  // namespace muster::test

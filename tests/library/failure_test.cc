@@ -1,20 +1,20 @@
-#include <latch>
-
 #include "tests/library/harness.h"
 
 namespace muster::test {
 namespace {
 
 // Every rank but the last dispatches, and waits for one that never comes. Its connections stay
-// open.
+// open until it has heard the others' errors.
 class Failures : public OnEachDevice {
  protected:
-  static void DispatchWithoutTheLastRank(const std::function<void(Rank&)>& meanwhile,
-                                         const std::function<void(Rank&, const Status&)>& check) {
-    std::latch done(2);
+  static void DispatchWithoutTheLastRank(
+      const std::function<void(Rank&)>& meanwhile,
+      const std::function<void(Rank&, const Status&)>& check,
+      const std::function<void(const std::string&, const std::string&)>& last = [](auto&, auto&) {
+      }) {
     Run(3, [&](Rank& r) {
       const ExpertParallel experts = r.Experts({.num_experts = 3});
-      if (r.rank == 2) return done.wait();
+      if (r.rank == 2) return last(r.Hear("error/0"), r.Hear("error/1"));
       const Tensor one = r.Upload({1}, DType::kFloat32);
       const Tensor ids = r.Upload({0}, DType::kInt32);
       const std::jthread other([&] {
@@ -25,7 +25,7 @@ class Failures : public OnEachDevice {
       check(r, error);
       EXPECT_EQ(ErrorOf(AggregateLoss(r.world, one, 1, {}, r.call)),
                 ErrorOf(error));  // It stays failed.
-      done.count_down();
+      r.Tell("error/" + std::to_string(r.rank), error.message());
     });
   }
 };
@@ -42,15 +42,13 @@ TEST_P(Failures, ARankInACollectiveIsToldWhoDied) {
 
 TEST_P(Failures, EveryWaitHasADeadline) {
   const ScopedVariable timeout("MUSTER_OP_TIMEOUT", "3");
-  std::atomic<int> timed_out = 0;
-  DispatchWithoutTheLastRank([](Rank&) {},
-                             [&](Rank&, const Status& error) {
-                               // The first to give up closes its connections, which the other may
-                               // see first.
-                               EXPECT_THAT(error.message(), Mentions("group world"));
-                               if (error.code() == StatusCode::kDeadlineExceeded) ++timed_out;
-                             });
-  EXPECT_TRUE(IsSkipped() || timed_out > 0);
+  DispatchWithoutTheLastRank(
+      [](Rank&) {},
+      [](Rank&, const Status& error) { EXPECT_THAT(error.message(), Mentions("group world")); },
+      // The first to give up closes its connections, which the other may see first.
+      [](const std::string& first, const std::string& second) {
+        EXPECT_THAT(first + second, Mentions("did not finish within 3 s"));
+      });
 }
 
 // Has room for counts and links, but not for rows.
@@ -68,7 +66,6 @@ class SmallAllocator final : public Allocator {
 };
 
 TEST_P(Failures, ARankThatFailsHalfWayHarmsNoMemoryOnItsPeers) {
-  std::latch failed(1);
   Run(2, [&](Rank& r) {
     const ExpertParallel experts = r.Experts({.num_experts = 2});
     const Tensor one = r.Upload({1}, DType::kFloat32);
@@ -79,10 +76,10 @@ TEST_P(Failures, ARankThatFailsHalfWayHarmsNoMemoryOnItsPeers) {
       EXPECT_THAT(ErrorOf(experts.Dispatch(token, ids, one, {r.call.stream, &small})),
                   Mentions("is full"));
       EXPECT_THAT(ErrorOf(AggregateLoss(r.world, one, 1, {}, r.call)), Mentions("is full"));
-      return failed.count_down();
+      return r.Tell("failed");
     }
     const std::jthread agent([&] {
-      failed.wait();
+      r.Hear("failed");
       r.page.failure.Write(FailureText::From("rank 1 exited"));
     });
     // On the GPU this is only queued, and the kernels behind the aborted exchange run on garbage.

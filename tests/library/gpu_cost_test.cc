@@ -14,9 +14,8 @@ namespace {
 
 constexpr DType kFloat = DType::kFloat32;
 
-void RunOnGpus(int count, const std::function<void(Rank&)>& body) {
-  RunRanks(DeviceKind::kCuda, {.world = count}, body);
-}
+using GpuCost = OnGpus;
+using GpuFailure = OnGpus;
 
 sim::Counters CostOf(const std::function<void()>& work) {
   const sim::Counters before = sim::ThreadCounters();
@@ -27,30 +26,34 @@ sim::Counters CostOf(const std::function<void()>& work) {
 // One of each op. Rank 2 has no tokens, and rank 0 gets no rows.
 class Layer {
  public:
-  explicit Layer(Rank& r)
+  explicit Layer(Rank& r, const ExpertParallelOptions& options = {.num_experts = 6, .alignment = 4})
       : r_(r),
-        experts_(r.Experts({.num_experts = 6, .alignment = 4})),
+        experts_(r.Experts(options)),
         tokens_(r.Upload(std::vector<float>(r.rank == 2 ? 0 : 16, 1), kFloat, 8)),
         ids_(r.Upload(r.rank == 2 ? std::vector<float>() : std::vector<float>{2, 3, 3, 4},
                       DType::kInt32, 2)),
         weights_(r.Upload(std::vector<float>(ids_.size(), 1), kFloat, 2)),
+        outputs_(r.Zeros(kFloat, 8, 8)),
         sum_(r.Upload({1}, kFloat)) {}
 
   std::map<std::string, sim::Counters> Costs() {
     const CallOptions& call = r_.call;
     Dispatched sent;
+    const auto outputs = [&] { return TensorView{outputs_.data(), kFloat, sent.rows.rows, 8}; };
     return {
         {"ep_dispatch",
          CostOf([&] { sent = Must(experts_.Dispatch(tokens_, ids_, weights_, call)); })},
         {"replay", CostOf([&] { Must(experts_.Dispatch(tokens_, sent.plan, weights_, call)); })},
         {"ep_combine",
-         CostOf([&] { Must(experts_.Combine(sent.rows, sent.plan, sent.weights, call)); })},
+         CostOf([&] { Must(experts_.Combine(outputs(), sent.plan, sent.weights, call)); })},
         {"ep_combine_backward", CostOf([&] {
-           Must(experts_.CombineBackward(tokens_, sent.rows, sent.plan, sent.weights, call));
+           Must(experts_.CombineBackward(tokens_, outputs(), sent.plan, sent.weights, call));
          })},
         {"ep_dispatch_backward", CostOf([&] {
-           Must(experts_.DispatchBackward(sent.rows, sent.plan, sent.weights, call));
+           Must(experts_.DispatchBackward(outputs(), sent.plan, sent.weights, call));
          })},
+        {"started",
+         CostOf([&] { Must(experts_.StartDispatch(tokens_, sent.plan, weights_, call).Wait()); })},
         {"loss_aggregate",
          CostOf([&] { Must(AggregateTokenLosses(r_.world, weights_, weights_, {}, call)); })},
         {"all_reduce", CostOf([&] { Must(r_.world.AllReduce(sum_.data<float>(), 1, call)); })},
@@ -65,12 +68,13 @@ class Layer {
   Tensor tokens_;
   Tensor ids_;
   Tensor weights_;
+  Tensor outputs_;
   Tensor sum_;
 };
 
-TEST(GpuCost, LossesAndStepsReturnWhileTheDeviceIsPaused) {
+TEST_F(GpuCost, LossesAndStepsReturnWhileTheDeviceIsPaused) {
   std::barrier all(3);
-  RunOnGpus(3, [&](Rank& r) {
+  Run(3, [&](Rank& r) {
     Select(r, Listing({}));
     const Tensor value = r.Upload({r.rank == 1 ? NAN : 2.0F}, kFloat);
     const Tensor count = r.Upload({r.rank == 1 ? 0.0F : 1.0F}, DType::kInt64);
@@ -98,8 +102,8 @@ TEST(GpuCost, LossesAndStepsReturnWhileTheDeviceIsPaused) {
   });
 }
 
-TEST(GpuCost, OnlyAnEagerDispatchWaitsAndItWaitsOnce) {
-  RunOnGpus(3, [](Rank& r) {
+TEST_F(GpuCost, OnlyAnEagerDispatchWaitsAndItWaitsOnce) {
+  Run(3, [](Rank& r) {
     auto costs = Layer(r).Costs();
     for (const auto& [op, cost] : costs) {
       EXPECT_EQ(cost.host_syncs, op == "ep_dispatch" ? 1 : 0) << op;
@@ -109,8 +113,20 @@ TEST(GpuCost, OnlyAnEagerDispatchWaitsAndItWaitsOnce) {
   });
 }
 
-TEST(GpuCost, ProfilingAddsNoWaitToAnyOpAndNothingToAnUnselectedOne) {
-  RunOnGpus(3, [](Rank& r) {
+TEST_F(GpuCost, AStaticLayerReturnsWhileTheDeviceIsPaused) {
+  std::barrier all(3);
+  Run(3, [&](Rank& r) {
+    Layer layer(r, {.num_experts = 6, .alignment = 4, .max_tokens = 2, .capacity = 8, .fp8 = true});
+    all.arrive_and_wait();
+    sim::SetPaused(r.rank, true);
+    for (const auto& [op, cost] : layer.Costs()) EXPECT_EQ(cost.host_syncs, 0) << op;
+    EXPECT_EQ(CostOf([&] { Must(r.session->Step(r.call.stream)); }).host_syncs, 0);
+    sim::SetPaused(r.rank, false);
+  });
+}
+
+TEST_F(GpuCost, ProfilingAddsNoWaitToAnyOpAndNothingToAnUnselectedOne) {
+  Run(3, [](Rank& r) {
     Layer layer(r);
     auto off = layer.Costs();
     EXPECT_EQ(off["region"].events_recorded + off["ep_combine"].events_recorded, 0);
@@ -130,15 +146,15 @@ TEST(GpuCost, ProfilingAddsNoWaitToAnyOpAndNothingToAnUnselectedOne) {
   });
 }
 
-TEST(GpuCost, DroppingAnExpertLayerWaitsForNothing) {
-  RunOnGpus(2, [](Rank& r) {
+TEST_F(GpuCost, DroppingAnExpertLayerWaitsForNothing) {
+  Run(2, [](Rank& r) {
     std::optional<ExpertParallel> experts = r.Experts({.num_experts = 2});
     EXPECT_EQ(CostOf([&] { experts.reset(); }).host_syncs, 0);
   });
 }
 
-TEST(GpuCost, EventsAreUsedAgainOnceRead) {
-  RunOnGpus(1, [](Rank& r) {
+TEST_F(GpuCost, EventsAreUsedAgainOnceRead) {
+  Run(1, [](Rank& r) {
     Select(r, Listing({}));
     const sim::Counters cost = CostOf([&] {
       for (int i = 0; i < 20; ++i) {
@@ -156,25 +172,28 @@ TEST(GpuCost, EventsAreUsedAgainOnceRead) {
   });
 }
 
-TEST(GpuCost, ATokenCrossesTheWireOnceForEachOtherRank) {
-  RunOnGpus(3, [](Rank& r) {
+TEST_F(GpuCost, ATokenCrossesTheWireOnceForEachOtherRank) {
+  Run(3, [](Rank& r) {
     // Each token has 32 bytes and 8 of weights. The first has two experts on rank 1, and the second
     // one on rank 1 and one on rank 2.
     const int64_t crossings[] = {3, 1, 0};
     EXPECT_EQ(Layer(r).Costs()["replay"].bytes_sent, crossings[r.rank] * (32 + 8));
+    // As FP8, 8 bytes and a scale.
+    EXPECT_EQ(Layer(r, {.num_experts = 6, .fp8 = true}).Costs()["replay"].bytes_sent,
+              crossings[r.rank] * (8 + 4 + 8));
   });
 }
 
-TEST(GpuFailure, ThePerThreadStreamIsRefused) {
-  RunOnGpus(1, [](Rank& r) {
+TEST_F(GpuFailure, ThePerThreadStreamIsRefused) {
+  Run(1, [](Rank& r) {
     EXPECT_THAT(ErrorOf(AggregateLoss(r.world, {}, 0, {}, {cudaStreamPerThread})),
                 Mentions("cudaStreamPerThread"));
   });
 }
 
-TEST(GpuFailure, AHungCollectiveFailsALaterStep) {
+TEST_F(GpuFailure, AHungCollectiveFailsALaterStep) {
   const ScopedVariable timeout("MUSTER_OP_TIMEOUT", "2");
-  RunOnGpus(2, [](Rank& r) {
+  Run(2, [](Rank& r) {
     if (r.rank == 1) return;
     Must(AggregateLoss(r.world, r.Upload({1}, kFloat), 1, {}, r.call));
     Status status;
@@ -185,9 +204,9 @@ TEST(GpuFailure, AHungCollectiveFailsALaterStep) {
   });
 }
 
-TEST(GpuFailure, ATrainerThatHangsReadingItsLossIsFreedThoughAnotherGroupIsIdle) {
+TEST_F(GpuFailure, ATrainerThatHangsReadingItsLossIsFreedThoughAnotherGroupIsIdle) {
   const ScopedVariable timeout("MUSTER_OP_TIMEOUT", "2");
-  RunOnGpus(2, [](Rank& r) {
+  Run(2, [](Rank& r) {
     const Group second = Must(r.session->GetGroup("dp"));
     if (r.rank == 1) return;
     r.ReadOne(Must(AggregateLoss(second, r.Upload({1}, kFloat), 1, {}, r.call)).value());
@@ -195,9 +214,9 @@ TEST(GpuFailure, ATrainerThatHangsReadingItsLossIsFreedThoughAnotherGroupIsIdle)
   });
 }
 
-TEST(GpuFailure, AnAsynchronousNcclErrorFailsALaterStep) {
+TEST_F(GpuFailure, AnAsynchronousNcclErrorFailsALaterStep) {
   std::barrier all(2);
-  RunOnGpus(2, [&](Rank& r) {
+  Run(2, [&](Rank& r) {
     all.arrive_and_wait();
     sim::BreakNetwork(r.rank);
     Status status;

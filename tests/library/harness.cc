@@ -1,8 +1,6 @@
 #include "tests/library/harness.h"
 
-#include <cstring>
-
-#include "kernels/scalar.h"
+#include "common/text.h"
 
 #ifdef MUSTER_HAS_CUDA
 #include <cuda_runtime_api.h>
@@ -14,86 +12,54 @@
 namespace muster::test {
 namespace {
 
-// All that the tests do to a device themselves.
-class Backend {
- public:
-  virtual ~Backend() = default;
-  virtual int NumDevices() const { return INT32_MAX; }
-  virtual Stream NewStream() const { return nullptr; }
-  virtual void Destroy(Stream /*stream*/) const {}
-  virtual void Copy(void* to, const void* from, size_t bytes, Stream /*stream*/) const {
-    std::memcpy(to, from, bytes);
-  }
-  virtual void Fill(void* to, int byte, size_t bytes, Stream /*stream*/) const {
-    std::memset(to, byte, bytes);
-  }
-  virtual void Call(void (*function)(void*), void* data, Stream /*stream*/) const {
-    function(data);
-  }
-};
-
+int NumGpus() {
+  int count = 0;
 #ifdef MUSTER_HAS_CUDA
-class CudaBackend final : public Backend {
- public:
-  int NumDevices() const override {
-    int count = 0;
-    return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
-  }
-  Stream NewStream() const override {
-    cudaStream_t stream = nullptr;
-    EXPECT_EQ(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), cudaSuccess);
-    return stream;
-  }
-  void Destroy(Stream stream) const override { cudaStreamDestroy(AsCuda(stream)); }
-  void Copy(void* to, const void* from, size_t bytes, Stream stream) const override {
-    EXPECT_EQ(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, AsCuda(stream)), cudaSuccess);
-    EXPECT_EQ(cudaStreamSynchronize(AsCuda(stream)), cudaSuccess);
-  }
-  void Fill(void* to, int byte, size_t bytes, Stream stream) const override {
-    EXPECT_EQ(cudaMemsetAsync(to, byte, bytes, AsCuda(stream)), cudaSuccess);
-  }
-  void Call(void (*function)(void*), void* data, Stream stream) const override {
-    EXPECT_EQ(cudaLaunchHostFunc(AsCuda(stream), function, data), cudaSuccess);
-  }
-
- private:
-  static cudaStream_t AsCuda(Stream stream) { return static_cast<cudaStream_t>(stream); }
-};
-#else
-class CudaBackend final : public Backend {
- public:
-  int NumDevices() const override { return 0; }
-};
+  if (cudaGetDeviceCount(&count) != cudaSuccess) count = 0;
 #endif
-
-const Backend& BackendFor(DeviceKind device) {
-  static const Backend kCpu;
-  static const CudaBackend kCuda;
-  return device == DeviceKind::kCpu ? kCpu : kCuda;
+  return count;
 }
 
-class PoisonAllocator final : public Allocator {
- public:
-  explicit PoisonAllocator(Group group) : group_(std::move(group)) {}
+int Variable(const char* name) {
+  const char* value = std::getenv(name);
+  return static_cast<int>(ParseInt(value != nullptr ? value : "").value_or(0));
+}
 
-  Result<Buffer> Allocate(size_t bytes, Stream stream) override {
-    EXPECT_GT(bytes, 0);
-    MUSTER_ASSIGN_OR_RETURN(Buffer buffer, group_.allocator().Allocate(bytes, stream));
-#ifdef MUSTER_SIMULATED_GPU
-    if (group_.device() == DeviceKind::kCuda) return buffer;  // It holds better garbage already.
-#endif
-    BackendFor(group_.device()).Fill(buffer.get(), 0xFF, bytes, stream);
-    return buffer;
+void RunRank(const FakeAgent& agent, int index, const std::function<void(Rank&)>& body) {
+  Session session = Must(Session::Init({.agent = agent.ContactFor(index)}));
+  const Group world = Must(session.GetGroup("world"));
+  Rank rank(std::move(session), world, agent);
+  body(rank);
+}
+
+// The same in every process, whichever of them took part in the runs before.
+std::string NameThisRun() {
+  static std::map<std::string, int> counts;
+  const ::testing::TestInfo& test = *::testing::UnitTest::GetInstance()->current_test_info();
+  const std::string name = StrCat(test.test_suite_name(), ".", test.name());
+  return StrCat(name, ".", counts[name]++);
+}
+
+void RunAsOneProcess(DeviceKind device, const LayoutSpec& layout, int num_processes,
+                     const std::function<void(Rank&)>& body) {
+  if (layout.world > num_processes) GTEST_SKIP() << "needs " << layout.world << " processes";
+  const int rank = Variable("MUSTER_TEST_RANK");
+  FileStore store(std::filesystem::path(std::getenv("MUSTER_TEST_STORE")) / NameThisRun());
+  if (rank >= layout.world) return;
+  // This process may be far ahead, since it had no part in smaller runs.
+  Must(store.Set(StrCat("ready/", rank), ""));
+  for (int other = 0; other < layout.world; ++other) {
+    Must(store.Get(StrCat("ready/", other), std::chrono::minutes(5)));
   }
+  const FakeAgent agent(layout, device, &store);
+  InThreads(1, [&](int /*only*/) { RunRank(agent, rank, body); });
+}
 
- private:
-  Group group_;
-};
-
-// Says so if the suite leaves the GPU out, which it may never do with the simulator.
+// Says so if the suite leaves the GPU out, which it may never do with the simulator, nor in a
+// build that has nothing else.
 TEST(Gpu, IsPresent) {
-  const bool present = AvailableDevices().back() == DeviceKind::kCuda;
-#ifndef MUSTER_SIMULATED_GPU
+  const bool present = NumGpus() > 0;
+#if defined(MUSTER_HAS_CPU) && !defined(MUSTER_SIMULATED_GPU)
   if (!present) GTEST_SKIP() << "this build or this machine has no GPU, so it ran on the CPU alone";
 #endif
   EXPECT_TRUE(present);
@@ -101,68 +67,33 @@ TEST(Gpu, IsPresent) {
 
 }  // namespace
 
-Rank::Rank(Session opened, Page& page)
-    : session(std::make_unique<Session>(std::move(opened))),
-      world(Must(session->GetGroup("world"))),
+Rank::Rank(Session opened, const Group& world, const FakeAgent& agent)
+    : Workbench(world),
+      session(std::make_unique<Session>(std::move(opened))),
+      world(world),
       rank(world.rank()),
-      page(page),
-      allocator_(std::make_unique<PoisonAllocator>(world)) {
-  call = {BackendFor(world.device()).NewStream(), allocator_.get()};
-}
-
-Rank::~Rank() { BackendFor(world.device()).Destroy(call.stream); }
-
-Tensor Rank::Upload(const std::vector<float>& values, DType dtype, int64_t cols, int offset) {
-  if (values.empty()) return {nullptr, dtype, 0, cols};
-  std::vector<char> bytes((offset + values.size()) * SizeOf(dtype));
-  for (int64_t i = offset; const float value : values) {
-    if (IsFloat(dtype)) kernels::StoreFloat(bytes.data(), dtype, i, value);
-    if (dtype == DType::kInt32) {
-      reinterpret_cast<int32_t*>(bytes.data())[i] = static_cast<int32_t>(value);
-    }
-    if (dtype == DType::kInt64) {
-      reinterpret_cast<int64_t*>(bytes.data())[i] = static_cast<int64_t>(value);
-    }
-    if (dtype == DType::kBool) bytes[i] = static_cast<char>(value != 0);
-    ++i;
-  }
-  const Buffer whole = UploadBytes(bytes, dtype).buffer;
-  return {Buffer(whole, static_cast<char*>(whole.get()) + offset * SizeOf(dtype)), dtype,
-          std::ssize(values) / cols, cols};
-}
-
-Tensor Rank::UploadBytes(std::span<const char> bytes, DType dtype, int64_t cols) {
-  Buffer buffer = Must(world.allocator().Allocate(bytes.size(), call.stream));
-  BackendFor(world.device()).Copy(buffer.get(), bytes.data(), bytes.size(), call.stream);
-  return {std::move(buffer), dtype, static_cast<int64_t>(bytes.size() / SizeOf(dtype)) / cols,
-          cols};
-}
-
-std::vector<float> Rank::Read(const TensorView& tensor) const {
-  std::vector<char> bytes(tensor.size() * SizeOf(tensor.dtype));
-  if (!bytes.empty()) ReadBytes(tensor.data, bytes);
-  std::vector<float> values(tensor.size());
-  for (int64_t i = 0; i < tensor.size(); ++i) {
-    values[i] = kernels::Elements{bytes.data(), tensor.dtype}.AsFloat(i);
-  }
-  return values;
-}
-
-void Rank::ReadBytes(const void* from, std::span<char> to) const {
-  BackendFor(world.device()).Copy(to.data(), from, to.size(), call.stream);
-}
+      page(agent.page(rank)),
+      store(agent.store()) {}
 
 void Rank::Sleep(std::chrono::milliseconds duration) const {
+  if (world.device() == DeviceKind::kCpu) return std::this_thread::sleep_for(duration);
+#ifdef MUSTER_HAS_CUDA
   const auto sleep = [](void* data) {
     std::this_thread::sleep_for(
         *std::unique_ptr<decltype(duration)>(static_cast<decltype(duration)*>(data)));
   };
-  BackendFor(world.device()).Call(sleep, new auto(duration), call.stream);
+  EXPECT_EQ(cudaLaunchHostFunc(static_cast<cudaStream_t>(call.stream), sleep, new auto(duration)),
+            cudaSuccess);
+#endif
 }
 
 std::vector<DeviceKind> AvailableDevices() {
-  if (BackendFor(DeviceKind::kCuda).NumDevices() == 0) return {DeviceKind::kCpu};
+#ifdef MUSTER_HAS_CPU
+  if (NumGpus() == 0) return {DeviceKind::kCpu};
   return {DeviceKind::kCpu, DeviceKind::kCuda};
+#else
+  return {DeviceKind::kCuda};
+#endif
 }
 
 std::string NameOfDevice(const ::testing::TestParamInfo<DeviceKind>& info) {
@@ -173,18 +104,18 @@ std::string NameOfDevice(const ::testing::TestParamInfo<DeviceKind>& info) {
 }
 
 void RunRanks(DeviceKind device, const LayoutSpec& layout, const std::function<void(Rank&)>& body) {
-  if (BackendFor(device).NumDevices() < layout.world) {
-    GTEST_SKIP() << "needs " << layout.world << " GPUs";
-  }
-  setenv("MUSTER_OP_TIMEOUT", "40",
-         /*overwrite=*/0);  // For the ranks that a failed one leaves waiting.
+  // For the ranks that a failed one leaves waiting.
+  setenv("MUSTER_OP_TIMEOUT", "40", /*overwrite=*/0);
   // NCCL would let ranks in one process reach into each other's memory pools, which are private.
   setenv("NCCL_P2P_DIRECT_DISABLE", "1", /*overwrite=*/1);
+  if (const int processes = Variable("MUSTER_TEST_PROCESSES"); processes > 0 && layout.world > 1) {
+    return RunAsOneProcess(device, layout, processes, body);
+  }
+  if (device == DeviceKind::kCuda && NumGpus() < layout.world) {
+    GTEST_SKIP() << "needs " << Plural(layout.world, "GPU");
+  }
   const FakeAgent agent(layout, device);
-  InThreads(layout.world, [&](int index) {
-    Rank rank(Must(Session::Init({.agent = agent.ContactFor(index)})), agent.page(index));
-    body(rank);
-  });
+  InThreads(layout.world, [&](int index) { RunRank(agent, index, body); });
 #ifdef MUSTER_SIMULATED_GPU
   EXPECT_EQ(sim::LiveAllocations(), 0);
 #endif

@@ -1,30 +1,29 @@
-// Runs a test's ranks as threads, on the CPU or on a GPU for each, through the public API.
+// Runs a test's ranks through the public API, on the CPU or on GPUs.
+//
+// Ranks are threads, with a GPU each. NCCL lets ranks share a GPU only if they are processes. So
+// several copies of this program can also run the same tests side by side, each as one rank: with
+// MUSTER_TEST_PROCESSES their number, MUSTER_TEST_RANK from 0, and MUSTER_TEST_STORE a new folder.
+// A test's ranks must therefore share no variable.
 #pragma once
 
 #include <functional>
 #include <memory>
-#include <span>
 #include <vector>
 
-#include "tests/library/fake_agent.h"
 #include "tests/matchers.h"
+#include "tests/support/fake_agent.h"
+#include "worker/selftest/trial.h"
 
 namespace muster::test {
 
-// What one rank of a test has.
-class Rank {
- public:
-  Rank(Session opened, Page& page);
-  Rank(const Rank&) = delete;
-  ~Rank();
+using namespace selftest;  // NOLINT(google-build-using-namespace)
 
-  // `values` converted to `dtype`, starting `offset` elements into an aligned buffer.
-  Tensor Upload(const std::vector<float>& values, DType dtype, int64_t cols = 1, int offset = 0);
-  Tensor UploadBytes(std::span<const char> bytes, DType dtype, int64_t cols = 1);
-  // These wait for the device.
-  std::vector<float> Read(const TensorView& tensor) const;
-  void ReadBytes(const void* from, std::span<char> to) const;
-  float ReadOne(const TensorView& tensor) const { return Read(tensor).at(0); }
+// What one rank of a test has.
+class Rank : public Workbench {
+ public:
+  Rank(Session opened, const Group& world, const FakeAgent& agent);
+
+  void Complain(const std::string& finding) override { ADD_FAILURE() << finding; }
 
   // Keeps the rank's stream busy for a time.
   void Sleep(std::chrono::milliseconds duration) const;
@@ -32,22 +31,22 @@ class Rank {
     return Must(ExpertParallel::Create(world, options));
   }
 
+  // For the hosts to wait for each other, apart from any group.
+  void Tell(const std::string& key, const std::string& value = "") { Must(store.Set(key, value)); }
+  std::string Hear(const std::string& key) { return Must(store.Get(key, std::chrono::minutes(1))); }
+
   std::unique_ptr<Session> session;
   Group world;
   const int rank;
   Page& page;
-  // A stream of the rank's own, and an allocator whose memory starts out as NaNs.
-  CallOptions call;
-
- private:
-  std::unique_ptr<Allocator> allocator_;
+  FileStore store;
 };
 
 // The devices that this build and this machine have.
 std::vector<DeviceKind> AvailableDevices();
 std::string NameOfDevice(const ::testing::TestParamInfo<DeviceKind>& info);
 
-// Skips the test if a machine has too few real GPUs.
+// Skips the test if there are too few real GPUs, or processes.
 void RunRanks(DeviceKind device, const LayoutSpec& layout, const std::function<void(Rank&)>& body);
 // Calls `body` with each number below `count`, all at once.
 void InThreads(int count, const std::function<void(int)>& body);
@@ -56,6 +55,14 @@ class OnEachDevice : public ::testing::TestWithParam<DeviceKind> {
  protected:
   static void Run(int num_ranks, const std::function<void(Rank&)>& body) {
     RunRanks(GetParam(), {.world = num_ranks}, body);
+  }
+};
+
+// For tests of what only a GPU does, real or simulated.
+class OnGpus : public ::testing::Test {
+ protected:
+  static void Run(int num_ranks, const std::function<void(Rank&)>& body) {
+    RunRanks(DeviceKind::kCuda, {.world = num_ranks}, body);
   }
 };
 

@@ -4,7 +4,6 @@
 #include <set>
 
 #include "tests/library/harness.h"
-#include "tests/library/reference.h"
 
 namespace muster::test {
 namespace {
@@ -122,9 +121,7 @@ TEST_P(Losses, GradientsAgreeBetweenDataAndContextParallelLayouts) {
     ++count;
   }
 
-  std::mutex mutex;
   for (const int cp : {1, 4}) {
-    std::set<float> values;
     RunRanks(GetParam(), {.world = 8, .cp = cp}, [&](Rank& r) {
       Floats own;
       Floats mask;
@@ -147,12 +144,11 @@ TEST_P(Losses, GradientsAgreeBetweenDataAndContextParallelLayouts) {
       EXPECT_NEAR(r.ReadOne(total) / 8, sum / count, 1e-6);
 
       const float value = r.ReadOne(loss.value());
-      const std::lock_guard lock(mutex);
-      values.insert(value);
+      EXPECT_THAT(value, FloatEq(static_cast<float>(sum / count)));
+      const std::string bits = std::to_string(std::bit_cast<uint32_t>(value));
+      if (r.rank == 0) r.Tell("bits", bits);
+      EXPECT_EQ(bits, r.Hear("bits"));
     });
-    if (IsSkipped()) return;
-    EXPECT_THAT(values,
-                ElementsAre(FloatEq(static_cast<float>(sum / count))));  // The same bits on all.
   }
 }
 

@@ -43,38 +43,17 @@ TEST_P(Sessions, AGroupIsMadeByItsMembersAlone) {
   });
 }
 
-class MemoryStore final : public Store {
- public:
-  Status Set(const std::string& key, const std::string& value) override {
-    const std::lock_guard lock(mutex_);
-    values_[key] = value;
-    changed_.notify_all();
-    return {};
-  }
-  Result<std::string> Get(const std::string& key, std::chrono::milliseconds timeout) override {
-    std::unique_lock lock(mutex_);
-    if (changed_.wait_for(lock, timeout, [&] { return values_.contains(key); })) {
-      return values_[key];
-    }
-    return Status(StatusCode::kDeadlineExceeded, "nobody set " + key);
-  }
-
- private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::map<std::string, std::string> values_;
-};
-
 TEST_P(Sessions, AGroupWithItsOwnStoreNeedsNoSession) {
-  MemoryStore store;
   Run(2, [&](Rank& r) {
-    const Group group = Must(Group::Create(
-        store, {.rank = r.rank, .size = 2, .device = GetParam(), .device_index = r.rank}));
+    const Group group = Must(Group::Create(r.store, {.rank = r.rank,
+                                                     .size = 2,
+                                                     .device = GetParam(),
+                                                     .device_index = r.session->device_index()}));
     const Tensor mean = r.Upload({static_cast<float>(r.rank)}, DType::kFloat32);
     EXPECT_EQ(r.ReadOne(Must(AggregateLoss(group, mean, 5, {}, r.call)).value()), 0.5);
     EXPECT_EQ(r.page.num_notes, 0);
+    EXPECT_THAT(ErrorOf(Group::Create(r.store, {.rank = 2, .size = 2})), Mentions("rank 2 of 2"));
   });
-  EXPECT_THAT(ErrorOf(Group::Create(store, {.rank = 2, .size = 2})), Mentions("rank 2 of 2"));
 }
 
 RUN_ON_EACH_DEVICE(Sessions);
@@ -86,7 +65,7 @@ TEST(Session, SaysHowToStartAWorker) {
 }
 
 TEST(Session, RefusesABadTimeout) {
-  const FakeAgent agent({}, DeviceKind::kCpu);
+  const FakeAgent agent({}, AvailableDevices()[0]);
   for (const char* value : {"10m", "0", "-1", "nan"}) {
     const ScopedVariable timeout("MUSTER_OP_TIMEOUT", value);
     EXPECT_THAT(ErrorOf(Session::Init({.agent = agent.ContactFor(0)})),
@@ -95,7 +74,8 @@ TEST(Session, RefusesABadTimeout) {
 }
 
 TEST(Session, NeverFallsBackFromAGpuToTheCpu) {
-  MemoryStore store;
+  const TemporaryFolder folder;
+  FileStore store(folder.path());
   EXPECT_THAT(ErrorOf(Group::Create(store, {.device = DeviceKind::kCuda, .device_index = 99})),
               Mentions("GPU 99"));
 }

@@ -10,41 +10,44 @@ namespace {
 using trainer::Corpus;
 using trainer::Model;
 
-std::vector<float> LossesOf(DeviceKind device, const LayoutSpec& layout) {
+// Only rank 0 hears them.
+std::vector<float> LossesOf(Rank& r) {
   std::vector<float> losses;
-  RunRanks(device, layout, [&](Rank& r) {
-    trainer::TrainOptions options = {.steps = 3};
-    if (r.rank == 0) options.log = [&](int64_t /*step*/, float loss) { losses.push_back(loss); };
-    Must(trainer::Train(*r.session, Corpus(), options));
-    EXPECT_EQ(r.session->step(), 3);
-  });
+  trainer::TrainOptions options = {.steps = 3};
+  if (r.rank == 0) options.log = [&](int64_t /*step*/, float loss) { losses.push_back(loss); };
+  Must(trainer::Train(*r.session, Corpus(), options));
+  EXPECT_EQ(r.session->step(), 3);
   return losses;
 }
 
 class Trainer : public OnEachDevice {
  protected:
-  static void ExpectTheLossesOfOneCpu(const LayoutSpec& layout) {
-    const std::vector<float> wanted = LossesOf(DeviceKind::kCpu, {});
+  // That rank is on the CPU, if the build has that back end.
+  static void ExpectTheLossesOfOneRank(const LayoutSpec& layout) {
+    std::vector<float> wanted;
+    RunRanks(AvailableDevices()[0], {}, [&](Rank& r) { wanted = LossesOf(r); });
     ASSERT_EQ(wanted.size(), 2);
     EXPECT_LT(wanted[1], wanted[0]);
-    const std::vector<float> got = LossesOf(GetParam(), layout);
-    if (!IsSkipped()) {
+    RunRanks(GetParam(), layout, [&](Rank& r) {
+      const std::vector<float> got = LossesOf(r);
+      if (r.rank != 0) return;
       EXPECT_THAT(got, ::testing::Pointwise(::testing::FloatNear(1e-4F), wanted));
-    }
+    });
   }
 };
 
 TEST_P(Trainer, ContextAndExpertParallelismChangeNoLoss) {
-  ExpectTheLossesOfOneCpu({.world = 4, .cp = 2, .ep = 2});
+  ExpectTheLossesOfOneRank({.world = 4, .cp = 2, .ep = 2});
 }
 
 TEST_P(Trainer, ReplicasAndUnevenSharesChangeNoLoss) {
-  ExpectTheLossesOfOneCpu({.world = 6, .tp = 2, .ep = 3, .etp = 1});
+  ExpectTheLossesOfOneRank({.world = 6, .tp = 2, .ep = 3, .etp = 1});
 }
 
 RUN_ON_EACH_DEVICE(Trainer);
 
 TEST(TrainerGradients, MatchFiniteDifferences) {
+  if (AvailableDevices()[0] != DeviceKind::kCpu) GTEST_SKIP() << "needs the CPU back end";
   RunRanks(DeviceKind::kCpu, {}, [](Rank& r) {
     const auto engine = Must(trainer::Engine::Create(DeviceKind::kCpu));
     Model model = Must(Model::Create(*r.session, *engine));

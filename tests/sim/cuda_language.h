@@ -81,7 +81,15 @@ inline unsigned __match_any_sync(unsigned mask, int value) {
   return same;
 }
 
-// A fiber gives way only at a barrier, so this is atomic as it stands.
+template <typename T>
+T __ldg(const T* address) {
+  muster::sim::NoteLoad(address, sizeof(T));
+  return *address;
+}
+
+// A fiber gives way only at a barrier, so these are atomic as they stand.
+inline int atomicAdd(int* address, int value) { return (*address += value) - value; }
+
 inline int atomicMax(int* address, int value) {
   const int old = *address;
   *address = std::max(old, value);

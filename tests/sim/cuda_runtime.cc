@@ -1,34 +1,13 @@
 // The part of the CUDA runtime that Muster and its tests use, behind the real header.
-#include <chrono>
 #include <cstring>
-#include <set>
-#include <thread>
 
-#include "tests/sim/machine.h"
+#include "tests/sim/capture.h"
 #include "tests/sim/memory.h"
 #include "tests/sim/threads.h"
 
 namespace {
 
 using namespace muster::sim;  // NOLINT(google-build-using-namespace)
-using Clock = std::chrono::steady_clock;
-
-// One recording of an event. Recording again begins another.
-struct Recording {
-  std::shared_ptr<CUstream_st> stream;
-  uint64_t position = 0;
-  std::shared_ptr<Clock::time_point> time = std::make_shared<Clock::time_point>();
-  std::set<std::thread::id> asked_by;
-  bool was_polled = false;
-};
-
-template <typename Work>
-void Queue(CUstream_st& stream, Work work) {
-  stream.tasks.emplace_back([work = std::move(work)] {
-    work();
-    return true;
-  });
-}
 
 // Returns whether the kernel had yet to be loaded on the current device.
 bool LoadKernel(const void* function) {
@@ -63,6 +42,7 @@ cudaError_t muster::sim::Launch(const cudaLaunchConfig_t& config, Kernel kernel)
   CUstream_st& stream = StreamOf(config.stream);
   if (stream.device != CurrentDevice()) return cudaErrorInvalidResourceHandle;
   ++ThreadCounters().kernels;
+  ThreadGrids().push_back({grid.x, block.x});
   if (LoadKernel(kernel.function)) ++ThreadCounters().host_syncs;  // Loading waits for the device.
   Queue(stream, [=, kernel = std::move(kernel)] { RunGrid(grid.x, block.x, kernel); });
   return cudaSuccess;
@@ -86,6 +66,17 @@ cudaError_t cudaSetDevice(int device) {
   return cudaSuccess;
 }
 
+cudaError_t cudaGetDevice(int* device) {
+  *device = CurrentDevice();
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*device*/) {
+  Require(attribute == cudaDevAttrComputeCapabilityMajor, "that attribute is not simulated");
+  *value = Installed().compute_capability;
+  return cudaSuccess;
+}
+
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* function) {
   const Lock lock = LockMachine();
   *attributes = {};
@@ -99,6 +90,10 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) 
   return cudaSuccess;
 }
 
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int /*priority*/) {
+  return cudaStreamCreateWithFlags(stream, flags);
+}
+
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   const Lock lock = LockMachine();
   StreamOf(stream).destroyed = true;
@@ -107,6 +102,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   Lock lock = LockMachine();
+  RequireNoCapture("cudaStreamSynchronize");
   ++ThreadCounters().host_syncs;
   Finish(lock, StreamOf(stream));
   return cudaSuccess;
@@ -135,17 +131,22 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
   CUstream_st& stream = StreamOf(handle);
   if (stream.device != event->device) return cudaErrorInvalidResourceHandle;
   ++ThreadCounters().events_recorded;
-  const Recording& recording =
-      event->latest.emplace(Recording{stream.shared_from_this(), stream.num_queued() + 1});
-  Queue(stream, [time = recording.time] { *time = Clock::now(); });
+  event->latest = Record(stream);
   return cudaSuccess;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  const Lock lock = LockMachine();
+  return event->latest ? Await(StreamOf(stream), *event->latest) : cudaSuccess;
 }
 
 // Polling is waiting too, so it counts as a synchronisation, and never succeeds at the first try.
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   const Lock lock = LockMachine();
+  RequireNoCapture("cudaEventQuery");
   if (!event->latest) return cudaSuccess;
   Recording& recording = *event->latest;
+  Require(recording.capture == nullptr, "a captured event is queried");
   if (recording.asked_by.insert(std::this_thread::get_id()).second) ++ThreadCounters().host_syncs;
   const bool first_try = !std::exchange(recording.was_polled, true);
   const bool done = recording.stream->num_finished >= recording.position ||
@@ -161,6 +162,7 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
   const Recording& first = *start->latest;
   const Recording& last = *end->latest;
   for (const Recording* recording : {&first, &last}) {
+    if (recording->capture != nullptr) return cudaErrorCapturedEvent;
     if (recording->stream->num_finished < recording->position) return cudaErrorNotReady;
   }
   *milliseconds = std::chrono::duration<float, std::milli>(*last.time - *first.time).count();
@@ -190,6 +192,8 @@ cudaError_t cudaMallocFromPoolAsync(void** allocation, size_t bytes, cudaMemPool
                                     cudaStream_t handle) {
   const Lock lock = LockMachine();
   CUstream_st& stream = StreamOf(handle);
+  RequireNoCapture("cudaMallocFromPoolAsync");
+  Require(stream.capture == nullptr, "a graph's memory nodes are not simulated");
   Require(stream.device == pool->device, "a stream allocates from another device's pool");
   void* memory = Reserve(pool->device, bytes);
   if (memory == nullptr) return cudaErrorMemoryAllocation;
@@ -201,13 +205,37 @@ cudaError_t cudaMallocFromPoolAsync(void** allocation, size_t bytes, cudaMemPool
 
 cudaError_t cudaFreeAsync(void* allocation, cudaStream_t handle) {
   const Lock lock = LockMachine();
+  RequireNoCapture("cudaFreeAsync");
+  Require(StreamOf(handle).capture == nullptr, "a graph frees memory that it did not allocate");
   RequireOn(StreamOf(handle), allocation);
   Queue(StreamOf(handle), [allocation] { Release(allocation); });
   return cudaSuccess;
 }
 
+cudaError_t cudaMalloc(void** allocation, size_t bytes) {
+  const Lock lock = LockMachine();
+  RequireNoCapture("cudaMalloc");
+  ++ThreadCounters().host_syncs;
+  *allocation = Reserve(CurrentDevice(), bytes);
+  if (*allocation == nullptr) return cudaErrorMemoryAllocation;
+  ++ThreadCounters().allocations;
+  const DeviceAccess access(CurrentDevice());
+  Commit(*allocation);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFree(void* allocation) {
+  Lock lock = LockMachine();
+  RequireNoCapture("cudaFree");
+  ++ThreadCounters().host_syncs;
+  FinishDevice(lock, CurrentDevice());
+  Release(allocation);
+  return cudaSuccess;
+}
+
 cudaError_t cudaMallocHost(void** allocation, size_t bytes) {
   const Lock lock = LockMachine();
+  RequireNoCapture("cudaMallocHost");
   ++ThreadCounters().host_syncs;
   ++ThreadCounters().allocations;
   *allocation = AllocatePinned(bytes);

@@ -55,6 +55,16 @@ Counters& ThreadCounters() {
   return counters;
 }
 
+Installation& Installed() {
+  static Installation installation;
+  return installation;
+}
+
+std::vector<Grid>& ThreadGrids() {
+  thread_local std::vector<Grid> grids;
+  return grids;
+}
+
 int& CurrentDevice() {
   thread_local int device = 0;
   return device;
@@ -90,6 +100,7 @@ void AdvanceDevice(int device) {
 }
 
 void Finish(Lock& lock, CUstream_st& stream) {
+  Require(stream.capture == nullptr, "the host waits for a stream that is being captured");
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(60);
   for (const uint64_t count = stream.num_queued(); !Advance(stream, count);) {
     Require(std::chrono::steady_clock::now() < deadline, "a blocking wait for a stream has hung");

@@ -12,8 +12,12 @@
 
 #include "tests/sim/simulator.h"
 
+namespace muster::sim {
+struct Capture;
+}
+
 struct CUstream_st : std::enable_shared_from_this<CUstream_st> {
-  // Returns false while it has to wait for another device, and is then tried again.
+  // Returns false while it has to wait for another stream, and is then tried again.
   using Task = std::function<bool()>;
 
   explicit CUstream_st(int device) : device(device) {}
@@ -24,6 +28,7 @@ struct CUstream_st : std::enable_shared_from_this<CUstream_st> {
   std::deque<Task> tasks;
   uint64_t num_finished = 0;
   bool destroyed = false;
+  std::shared_ptr<muster::sim::Capture> capture;  // While it is part of one.
 };
 
 namespace muster::sim {

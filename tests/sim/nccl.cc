@@ -1,7 +1,7 @@
 // The part of NCCL that Muster uses, behind the real header. Ranks are threads of this process.
 //
-// Communicators must be non-blocking. Every call returns ncclInProgress, and its work reaches the
-// stream only after the state has been polled. A peer that has gone hangs the rest, with no error.
+// On a non-blocking communicator every call returns ncclInProgress, and its work reaches the stream
+// only after the state has been polled. A peer that has gone hangs the rest, with no error.
 #include <algorithm>
 #include <cstring>
 #include <list>
@@ -11,8 +11,9 @@
 
 #include <nccl.h>
 
-#include "tests/sim/machine.h"
+#include "tests/sim/capture.h"
 #include "tests/sim/memory.h"
+#include "tests/sim/nccl_peek.h"
 
 namespace {
 
@@ -56,6 +57,7 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   Clique* clique;
   int rank;
   int device;
+  bool blocking;
   std::function<bool()> in_progress;  // Returns whether the call has now settled.
   int polls = 0;
   int num_unfinished = 0;
@@ -63,6 +65,8 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   bool gone = false;
   ncclResult_t error = ncclSuccess;
   QueuePosition latest;
+  std::shared_ptr<char> in_graphs =
+      std::make_shared<char>();  // Each captured operation has a copy.
 };
 
 namespace {
@@ -95,6 +99,7 @@ void RequireUsable(const ncclComm* comm) {
 }
 
 ncclResult_t Begin(ncclComm& comm, std::function<bool()> settle) {
+  if (comm.blocking) return settle() ? comm.error : ncclInternalError;
   comm.in_progress = std::move(settle);
   comm.polls = 0;
   return ncclInProgress;
@@ -166,31 +171,36 @@ void Post(Part& part) {
 
 // The parts become one task, as they would become one kernel. As in NCCL, it waits for the
 // communicator's operation before it, on whichever stream that is.
-ncclResult_t Submit(std::vector<Part> parts, cudaStream_t handle) {
+void QueueParts(const std::vector<Part>& parts, CUstream_st& stream) {
+  ncclComm& comm = *parts[0].comm;
+  stream.tasks.emplace_back(
+      [&comm, earlier = comm.latest, shared = std::make_shared<std::vector<Part>>(parts)] {
+        if (comm.gone) return true;  // Aborted, and the output is left as it was.
+        if (comm.error != ncclSuccess) return false;
+        if (earlier.stream != nullptr) {
+          RunTasks(*earlier.stream, earlier.count);
+          if (earlier.stream->num_finished < earlier.count) return false;
+        }
+        for (Part& part : *shared) {
+          if (!std::exchange(part.posted, true)) Post(part);
+        }
+        const bool done = std::ranges::all_of(*shared, &Part::done);
+        if (done) --comm.num_unfinished;
+        return done;
+      });
+  comm.latest = {stream.shared_from_this(), stream.num_queued()};
+  ++comm.num_unfinished;
+}
+
+ncclResult_t SubmitParts(std::vector<Part> parts, cudaStream_t handle) {
   ncclComm& comm = *parts[0].comm;
   if (comm.error != ncclSuccess) return comm.error;
   CUstream_st& stream = StreamOf(handle);
   Require(stream.device == comm.device, "a communicator is given another device's stream");
   ++ThreadCounters().collectives;
-  auto task = [&comm, earlier = comm.latest,
-               shared = std::make_shared<std::vector<Part>>(std::move(parts))] {
-    if (comm.gone) return true;  // Aborted, and the output is left as it was.
-    if (comm.error != ncclSuccess) return false;
-    if (earlier.stream != nullptr) {
-      RunTasks(*earlier.stream, earlier.count);
-      if (earlier.stream->num_finished < earlier.count) return false;
-    }
-    for (Part& part : *shared) {
-      if (!std::exchange(part.posted, true)) Post(part);
-    }
-    const bool done = std::ranges::all_of(*shared, &Part::done);
-    if (done) --comm.num_unfinished;
-    return done;
-  };
-  return Begin(comm, [&comm, &stream, task] {
-    stream.tasks.emplace_back(task);
-    comm.latest = {stream.shared_from_this(), stream.num_queued()};
-    ++comm.num_unfinished;
+  return Begin(comm, [&comm, &stream, capture = stream.capture, parts = std::move(parts)] {
+    Require(stream.capture == capture, "a capture begins or ends while a call is in progress");
+    Submit(stream, [parts, held = comm.in_graphs](CUstream_st& on) { QueueParts(parts, on); });
     return true;
   });
 }
@@ -208,11 +218,12 @@ ncclResult_t Add(const Part& part, cudaStream_t stream) {
     Require(part.peer != part.comm->rank, "a send to oneself upsets NCCL's profiler events");
     // The first message to a peer connects to it, which waits for that peer's host.
     if (sends && part.comm->clique->connected.emplace(part.comm->rank, part.peer).second) {
+      Require(StreamOf(stream).capture == nullptr, "two ranks first meet during a capture");
       ++ThreadCounters().host_syncs;
     }
   }
   if (!receives) ThreadCounters().bytes_sent += static_cast<int64_t>(part.bytes);
-  if (!open_group) return Submit({part}, stream);
+  if (!open_group) return SubmitParts({part}, stream);
   Require(open_group->parts.empty() ||
               (open_group->parts[0].comm == part.comm && open_group->stream == stream),
           "only groups with one communicator and one stream are simulated");
@@ -224,6 +235,7 @@ ncclResult_t Add(const Part& part, cudaStream_t stream) {
 void Abort(const std::vector<ncclComm*>& comms) {
   for (ncclComm* comm : comms) {
     Require(!comm->gone, "a communicator is used after it was freed");
+    Require(!comm->blocking, "a blocking communicator cannot be aborted");
     Require(State().open_groups == 0, "a communicator is aborted while a thread is inside a group");
     comm->gone = true;
     comm->in_progress = nullptr;
@@ -255,6 +267,12 @@ void muster::sim::BreakNetwork(int device) {
   }
 }
 
+muster::sim::CommFacts muster::sim::FactsOf(ncclComm_t comm) {
+  const Lock lock = LockMachine();
+  RequireUsable(comm);
+  return {comm->rank, comm->clique->size, comm->blocking};
+}
+
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 
 const char* ncclGetErrorString(ncclResult_t result) {
@@ -263,6 +281,11 @@ const char* ncclGetErrorString(ncclResult_t result) {
 }
 
 const char* ncclGetLastError(ncclComm_t /*comm*/) { return "This is the simulated NCCL."; }
+
+ncclResult_t ncclGetVersion(int* version) {
+  *version = Installed().nccl_version;
+  return ncclSuccess;
+}
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   const Lock lock = LockMachine();
@@ -274,9 +297,8 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
-  const Lock lock = LockMachine();
-  Require(config->size == sizeof(*config) && config->blocking == 0,
-          "a blocking communicator could not be aborted");
+  Lock lock = LockMachine();
+  Require(config->size == sizeof(*config), "a config did not come from NCCL_CONFIG_INITIALIZER");
   uint64_t number = 0;
   std::memcpy(&number, id.internal, sizeof(number));
   Require(State().cliques.contains(number), "a unique id did not come from ncclGetUniqueId");
@@ -285,8 +307,14 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
   Require(rank >= 0 && rank < size && clique.devices.emplace(rank, CurrentDevice()).second,
           "a rank is out of range, or a unique id is used twice");
   clique.size = size;
-  ncclComm& comm = State().comms.emplace_back(ncclComm{&clique, rank, CurrentDevice()});
+  ncclComm& comm =
+      State().comms.emplace_back(ncclComm{&clique, rank, CurrentDevice(), config->blocking != 0});
   *handle = &comm;
+  while (comm.blocking && std::ssize(clique.devices) < size) {
+    lock.unlock();
+    std::this_thread::yield();
+    lock.lock();
+  }
   return Begin(comm, [&comm, &clique] {
     for (const auto& [other, device] : clique.devices) {
       if (other != comm.rank && device == comm.device) comm.error = ncclInvalidUsage;
@@ -310,15 +338,17 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   RequireUsable(comm);
   comm->finalized = true;
   return Begin(*comm, [comm] {
-    if (comm->num_unfinished > 0) AdvanceDevice(comm->device);
+    AdvanceDevice(comm->device);
     return comm->num_unfinished == 0;
   });
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   const Lock lock = LockMachine();
-  Require(!comm->gone && comm->finalized && !comm->in_progress,
+  Require(!comm->gone && (comm->finalized || comm->blocking) && !comm->in_progress,
           "ncclCommDestroy may block unless ncclCommFinalize has finished");
+  Require(comm->in_graphs.use_count() == 1,
+          "ncclCommDestroy would wait for a graph to be destroyed");
   comm->gone = true;
   return ncclSuccess;
 }
@@ -348,7 +378,7 @@ ncclResult_t ncclGroupEnd() {
   open_group.reset();
   --State().open_groups;
   Abort(group.aborted);
-  return group.parts.empty() ? ncclSuccess : Submit(std::move(group.parts), group.stream);
+  return group.parts.empty() ? ncclSuccess : SubmitParts(std::move(group.parts), group.stream);
 }
 
 ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer,

@@ -6,7 +6,10 @@
 // another. Breaking a rule of CUDA or NCCL ends the process with a message.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <vector>
 
 namespace muster::sim {
 
@@ -35,6 +38,29 @@ struct Counters {
 };
 
 Counters& ThreadCounters();
+
+struct Grid {
+  int64_t num_blocks;
+  int64_t block_threads;
+};
+
+// Of the kernels that the calling thread has launched or captured since this was last cleared.
+std::vector<Grid>& ThreadGrids();
+
+// Has `watcher`, which may be empty, see each __ldg of every kernel. The row kernels read with it.
+void WatchLoads(std::function<void(const void* address, size_t bytes)> watcher);
+
+// What the machine claims to be. Change it only while no rank runs.
+struct Installation {
+  int compute_capability = 9;
+  int nccl_version = 23007;
+  int nccl_ep_version = 200;
+  bool has_device_api = true;
+  int num_nvlink_domains = 1;
+  bool has_gin = false;
+};
+
+Installation& Installed();
 
 // The order in which a kernel's blocks, and each block's threads, get to run.
 enum class ThreadOrder { kAscending, kDescending, kShuffled };

@@ -1,5 +1,6 @@
 // A check that cannot fail proves nothing, so these make sure that the simulator catches mistakes.
 #include <cmath>
+#include <thread>
 
 #include <gtest/gtest.h>
 
@@ -71,6 +72,86 @@ TEST(Simulator, WorkIsDeferredAndWaitingIsCounted) {
   EXPECT_TRUE(ran);
   EXPECT_EQ((sim::ThreadCounters() - before).host_syncs, 1);
   cudaEventDestroy(event);
+}
+
+// Two streams, and an event to order them with.
+struct Pair {
+  Pair() {
+    for (cudaStream_t* stream : {&first, &second})
+      cudaStreamCreateWithFlags(stream, cudaStreamNonBlocking);
+    cudaEventCreateWithFlags(&event, cudaEventDisableTiming);
+  }
+  Pair(const Pair&) = delete;
+  ~Pair() {
+    cudaEventDestroy(event);
+    for (cudaStream_t stream : {first, second}) cudaStreamDestroy(stream);
+  }
+
+  cudaError_t Order(cudaStream_t before, cudaStream_t after) const {
+    cudaEventRecord(event, before);
+    return cudaStreamWaitEvent(after, event);
+  }
+  void Count(cudaStream_t stream) {
+    cudaLaunchHostFunc(stream, [](void* number) { ++*static_cast<int*>(number); }, &count);
+  }
+
+  cudaStream_t first = nullptr;
+  cudaStream_t second = nullptr;
+  cudaEvent_t event = nullptr;
+  cudaGraph_t graph = nullptr;
+  int count = 0;
+};
+
+TEST(Simulator, AStreamRunsAnotherOnlyIfItWaitsForIt) {
+  Pair pair;
+  pair.Count(pair.second);
+  cudaStreamSynchronize(pair.first);
+  EXPECT_EQ(pair.count, 0);
+  pair.Order(pair.second, pair.first);
+  cudaStreamSynchronize(pair.first);
+  EXPECT_EQ(pair.count, 1);
+}
+
+TEST(Simulator, CapturedWorkRunsAtEachLaunchAndAtNoOtherTime) {
+  Pair pair;
+  cudaStreamBeginCapture(pair.first, cudaStreamCaptureModeGlobal);
+  pair.Order(pair.first, pair.second);
+  pair.Count(pair.second);
+  pair.Order(pair.second, pair.first);
+  ASSERT_EQ(cudaStreamEndCapture(pair.first, &pair.graph), cudaSuccess);
+  cudaGraphExec_t exec = nullptr;
+  cudaGraphInstantiate(&exec, pair.graph);
+  for (int launches = 0; launches < 3; ++launches) {
+    cudaStreamSynchronize(pair.first);
+    cudaStreamSynchronize(pair.second);
+    EXPECT_EQ(pair.count, launches);
+    if (launches < 2) cudaGraphLaunch(exec, pair.first);
+  }
+  cudaGraphExecDestroy(exec);
+  cudaGraphDestroy(pair.graph);
+}
+
+TEST(Simulator, ACaptureMustJoinItsStreamsAndDependOnNothingElse) {
+  Pair pair;
+  cudaStreamBeginCapture(pair.first, cudaStreamCaptureModeGlobal);
+  EXPECT_EQ(pair.Order(pair.second, pair.first), cudaErrorStreamCaptureIsolation);
+  pair.Order(pair.first, pair.second);
+  pair.Count(pair.second);
+  EXPECT_EQ(cudaStreamEndCapture(pair.first, &pair.graph), cudaErrorStreamCaptureUnjoined);
+}
+
+void WhileCapturing(const std::function<void(Pair&)>& mistake) {
+  Pair pair;
+  cudaStreamBeginCapture(pair.first, cudaStreamCaptureModeGlobal);
+  mistake(pair);
+}
+
+TEST(SimulatorDeathTest, MistakesDuringACaptureEndTheProcess) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_DEATH(WhileCapturing([](Pair& pair) { cudaStreamSynchronize(pair.first); }), "invalidate");
+  EXPECT_DEATH(WhileCapturing([](Pair& pair) { std::jthread(cudaEventQuery, pair.event); }),
+               "cudaEventQuery");
+  EXPECT_DEATH(WhileCapturing([](Pair&) { DeviceFloats(1); }), "invalidate");
 }
 
 void TouchFromTheHost() {

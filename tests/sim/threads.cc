@@ -107,6 +107,7 @@ struct Scheduler {
   std::vector<Fiber*> idle;
   ThreadOrder order = ThreadOrder::kShuffled;
   std::mt19937 random;
+  std::function<void(const void*, size_t)> load_watcher;
 };
 
 Scheduler& State() {
@@ -169,6 +170,15 @@ void Wait() { State().block.threads[position.thread.x].fiber->Yield(); }
 void SetThreadOrder(ThreadOrder order) {
   const Lock lock = LockMachine();
   State().order = order;
+}
+
+void WatchLoads(std::function<void(const void*, size_t)> watcher) {
+  const Lock lock = LockMachine();
+  State().load_watcher = std::move(watcher);
+}
+
+void NoteLoad(const void* address, size_t bytes) {
+  if (State().load_watcher) State().load_watcher(address, bytes);
 }
 
 void RunGrid(unsigned num_blocks, unsigned block_threads, const Kernel& kernel) {

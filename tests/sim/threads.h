@@ -32,6 +32,8 @@ cudaError_t Launch(const cudaLaunchConfig_t& config, Kernel kernel);
 // Runs one to its end.
 void RunGrid(unsigned num_blocks, unsigned block_threads, const Kernel& kernel);
 
+void NoteLoad(const void* address, size_t bytes);
+
 // Waits for all threads of the block.
 void SyncBlock();
 // Waits for all lanes of the warp, which must be in the same `operation`, and returns their values.

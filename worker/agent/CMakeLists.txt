@@ -1,7 +1,7 @@
 add_library(muster_agent STATIC
-  agent.cc batcher.cc crew.cc daemon_link.cc environment.cc gpus.cc host_directory.cc janitor.cc
+  agent.cc batcher.cc crew.cc daemon_link.cc environment.cc host_directory.cc janitor.cc
   page_reader.cc setup.cc worker_port.cc)
-target_link_libraries(muster_agent PUBLIC muster_control muster_ipc PRIVATE ${CMAKE_DL_LIBS})
+target_link_libraries(muster_agent PUBLIC muster_control muster_ipc)
 
 muster_program(muster-worker main.cc)
 target_link_libraries(muster-worker PRIVATE muster_agent)

@@ -4,9 +4,9 @@
 
 #include "common/errors.h"
 #include "control/convert.h"
+#include "control/gpus.h"
 #include "control/network.h"
 #include "control/process.h"
-#include "worker/agent/gpus.h"
 
 namespace muster::agent {
 namespace {

@@ -16,6 +16,7 @@
   X(ncclGetErrorString)          \
   X(ncclGetLastError)            \
   X(ncclGetUniqueId)             \
+  X(ncclGetVersion)              \
   X(ncclGroupEnd)                \
   X(ncclGroupStart)              \
   X(ncclRecv)                    \

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <set>
 
+#include "kernels/cuda/cuda_status.h"
 #include "worker/comm/communicator.h"
 #include "worker/comm/deadline.h"
 #include "worker/comm/nccl_api.h"
@@ -24,7 +25,6 @@ std::set<NcclCommunicator*>& AllCommunicators() {
 }
 
 bool Failed(ncclResult_t result) { return result != ncclSuccess && result != ncclInProgress; }
-cudaStream_t AsCuda(Stream stream) { return static_cast<cudaStream_t>(stream); }
 
 class NcclCommunicator final : public Communicator {
  public:

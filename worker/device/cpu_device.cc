@@ -1,9 +1,8 @@
 #include <chrono>
-#include <cstdlib>
 #include <cstring>
 
-#include "common/errors.h"
 #include "worker/device/device.h"
+#include "worker/device/host_pool.h"
 
 namespace muster::internal {
 namespace {
@@ -17,6 +16,7 @@ class CpuEvent final : public Event {
     return {};
   }
   Result<bool> IsDone() override { return true; }
+  Status Precede(Stream /*stream*/) override { return {}; }
   Result<uint64_t> NanosecondsSince(const Event& start) override {
     const std::chrono::nanoseconds elapsed = time_ - static_cast<const CpuEvent&>(start).time_;
     return static_cast<uint64_t>(elapsed.count());
@@ -29,8 +29,11 @@ class CpuEvent final : public Event {
 
 class CpuDevice final : public Device {
  public:
-  DeviceKind kind() const override { return DeviceKind::kCpu; }
+  CpuDevice() : Device(DeviceKind::kCpu) {}
+
   Status MakeCurrent() override { return {}; }
+  Status IgnoreCaptures() override { return {}; }
+  bool IsCapturing(Stream /*stream*/) const override { return false; }
   const kernels::Kernels& kernels() const override { return kernels::CpuKernels(); }
 
   std::shared_ptr<Communicator> NewCommunicator(const Membership& membership) override {
@@ -39,14 +42,10 @@ class CpuDevice final : public Device {
   Result<std::unique_ptr<Event>> NewEvent(EventKind kind) override {
     return std::unique_ptr<Event>(std::make_unique<CpuEvent>(kind == EventKind::kTimed));
   }
+  Result<std::shared_ptr<void>> NewStream() override { return std::shared_ptr<void>(); }
 
   Result<Buffer> Allocate(size_t bytes, Stream /*stream*/) override {
-    constexpr size_t kCacheLine = 64;
-    void* memory = nullptr;
-    if (posix_memalign(&memory, kCacheLine, bytes) != 0) {
-      return Error(StatusCode::kResourceExhausted, "cannot allocate ", bytes, " bytes");
-    }
-    return Buffer(memory, std::free);
+    return pool_->Allocate(bytes);
   }
   Result<Buffer> AllocatePinned(size_t bytes) override { return Allocate(bytes, nullptr); }
 
@@ -58,6 +57,9 @@ class CpuDevice final : public Device {
     if (bytes > 0) std::memset(to, byte, bytes);
     return {};
   }
+
+ private:
+  std::shared_ptr<HostPool> pool_ = std::make_shared<HostPool>();
 };
 
 }  // namespace

@@ -6,12 +6,11 @@
 
 #include "kernels/cuda/cuda_kernels.h"
 #include "kernels/cuda/cuda_status.h"
+#include "worker/device/cuda_memory.h"
 #include "worker/device/device.h"
 
 namespace muster::internal {
 namespace {
-
-cudaStream_t AsCuda(Stream stream) { return static_cast<cudaStream_t>(stream); }
 
 class CudaEvent final : public Event {
  public:
@@ -28,6 +27,11 @@ class CudaEvent final : public Event {
     return true;
   }
 
+  Status Precede(Stream stream) override {
+    return CudaStatus(cudaStreamWaitEvent(AsCuda(stream), event_.get(), cudaEventWaitDefault),
+                      "order one stream after another");
+  }
+
   Result<uint64_t> NanosecondsSince(const Event& start) override {
     cudaEvent_t first = static_cast<const CudaEvent&>(start).event_.get();
     float milliseconds = 0;
@@ -42,10 +46,15 @@ class CudaEvent final : public Event {
 
 class CudaDevice final : public Device {
  public:
-  CudaDevice(int index, cudaMemPool_t pool) : index_(index), pool_(pool, cudaMemPoolDestroy) {}
+  CudaDevice(int index, std::unique_ptr<CudaMemory> memory)
+      : Device(DeviceKind::kCuda), index_(index), memory_(std::move(memory)) {}
 
-  DeviceKind kind() const override { return DeviceKind::kCuda; }
   Status MakeCurrent() override { return CudaStatus(cudaSetDevice(index_), "select its GPU"); }
+  Status IgnoreCaptures() override {
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    return CudaStatus(cudaThreadExchangeStreamCaptureMode(&mode), "set a thread's capture mode");
+  }
+  bool IsCapturing(Stream stream) const override { return CaptureOf(stream).has_value(); }
   const kernels::Kernels& kernels() const override { return kernels_; }
 
   std::shared_ptr<Communicator> NewCommunicator(const Membership& membership) override {
@@ -60,15 +69,19 @@ class CudaDevice final : public Device {
     return std::unique_ptr<Event>(std::make_unique<CudaEvent>(event));
   }
 
-  Result<Buffer> Allocate(size_t bytes, Stream stream) override {
-    void* memory = nullptr;
+  Result<std::shared_ptr<void>> NewStream() override {
+    constexpr int kHighestPriority = INT16_MIN;  // CUDA takes the nearest that the GPU has.
+    cudaStream_t stream = nullptr;
     MUSTER_RETURN_IF_ERROR(MakeCurrent());
-    const cudaError_t error = cudaMallocFromPoolAsync(&memory, bytes, pool_.get(), AsCuda(stream));
-    if (error != cudaSuccess) return CudaStatus(error, StrCat("allocate ", bytes, " bytes"));
-    return Buffer(memory, [index = index_, stream](void* released) {
-      cudaSetDevice(index);  // Any thread may drop the last copy, and a null stream is per device.
-      cudaFreeAsync(released, AsCuda(stream));
-    });
+    MUSTER_RETURN_IF_ERROR(
+        CudaStatus(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, kHighestPriority),
+                   "make a stream"));
+    return std::shared_ptr<void>(stream, cudaStreamDestroy);
+  }
+
+  Result<Buffer> Allocate(size_t bytes, Stream stream) override {
+    MUSTER_RETURN_IF_ERROR(MakeCurrent());
+    return memory_->Allocate(bytes, stream);
   }
 
   // Freeing pinned memory waits for the whole GPU, so it is kept, to be given out again.
@@ -94,8 +107,7 @@ class CudaDevice final : public Device {
 
  private:
   int index_;
-  // CUDA keeps a destroyed pool until its last allocation is freed, so buffers may outlive this.
-  std::unique_ptr<CUmemPoolHandle_st, decltype(&cudaMemPoolDestroy)> pool_;
+  std::unique_ptr<CudaMemory> memory_;
   kernels::CudaKernels kernels_;
   std::mutex pinned_mutex_;
   std::multimap<size_t, Buffer> pinned_;  // By size.
@@ -106,21 +118,8 @@ class CudaDevice final : public Device {
 Result<std::unique_ptr<Device>> OpenCudaDevice(int index) {
   MUSTER_RETURN_IF_ERROR(CudaStatus(cudaSetDevice(index), StrCat("open GPU ", index)));
   MUSTER_RETURN_IF_ERROR(kernels::CudaKernels::Load());
-
-  // The device's default pool gives its memory back at every synchronisation, and its settings
-  // belong to the trainer. This one keeps what it has.
-  cudaMemPoolProps properties = {};
-  properties.allocType = cudaMemAllocationTypePinned;
-  properties.location.type = cudaMemLocationTypeDevice;
-  properties.location.id = index;
-  cudaMemPool_t pool = nullptr;
-  MUSTER_RETURN_IF_ERROR(CudaStatus(cudaMemPoolCreate(&pool, &properties), "make a memory pool"));
-  std::unique_ptr<Device> device = std::make_unique<CudaDevice>(index, pool);
-  uint64_t keep_bytes = UINT64_MAX;
-  MUSTER_RETURN_IF_ERROR(
-      CudaStatus(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keep_bytes),
-                 "configure its memory pool"));
-  return device;
+  MUSTER_ASSIGN_OR_RETURN(auto memory, CudaMemory::Create(index));
+  return std::unique_ptr<Device>(std::make_unique<CudaDevice>(index, std::move(memory)));
 }
 
 }  // namespace muster::internal

@@ -5,7 +5,13 @@
 namespace muster::internal {
 
 Result<std::unique_ptr<Device>> Device::Open(DeviceKind kind, int index) {
-  if (kind == DeviceKind::kCpu) return OpenCpuDevice();
+  if (kind == DeviceKind::kCpu) {
+#ifdef MUSTER_HAS_CPU
+    return OpenCpuDevice();
+#else
+    return FailedPrecondition("this libmuster was built without its CPU back end");
+#endif
+  }
 #ifdef MUSTER_HAS_CUDA
   return OpenCudaDevice(index);
 #else

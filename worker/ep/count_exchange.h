@@ -1,46 +1,47 @@
 #pragma once
 
-#include <muster/expert_parallel.h>
-
+#include "worker/ep/options.h"
 #include "worker/ep/plan.h"
 
 namespace muster::internal {
 
-// The first half of a dispatch: the group exchanges its counts, agrees that everyone's arguments
-// are good, and works out where every token goes.
+// The first half of a dispatch: the group exchanges its counts, judges everyone's arguments, and
+// works out the row of every slot.
 class CountExchange {
  public:
-  // Collective. Fails on every rank alike if the options are bad or differ between ranks.
+  // The options have been checked.
   static Result<CountExchange> Create(const Operation& op, const ExpertParallelOptions& options);
 
   const kernels::Placement& placement() const { return placement_; }
 
-  // Collective, and waits for the device once.
-  Result<DraftPlan> Run(const Operation& op, const TensorView& tokens, const TensorView& expert_ids,
-                        const TensorView& weights);
+  // Collective. In eager mode it waits for the device once, and every member gets the same verdict
+  // on `problem`, which is what CheckArguments said. In static mode there must be none.
+  Result<Routing> Run(const Operation& op, const TensorView& tokens, const TensorView& expert_ids,
+                      const Status& problem);
 
  private:
-  // What stays on the device between counting and linking.
+  // What stays on the device until the verdict.
   struct Counted {
-    Buffer table;  // Every rank's.
-    Array<int32_t> expert_ordinal;
-    Array<int32_t> rank_ordinal;
+    Buffer table;  // Every rank's counts, and then a Demand for each.
+    Routing routing;
   };
 
-  CountExchange(const kernels::Placement& placement, Buffer host_table,
-                std::unique_ptr<Event> event)
-      : placement_(placement), host_table_(std::move(host_table)), event_(std::move(event)) {}
+  CountExchange(ExpertParallelOptions options, const kernels::Placement& placement)
+      : options_(std::move(options)), placement_(placement) {}
 
-  kernels::CountTable TableAt(const Buffer& buffer) const;
+  size_t table_bytes() const;
+  kernels::Judge JudgeAt(const Buffer& table) const;
+
   Result<Counted> Count(const Operation& op, const kernels::Routes& routes,
-                        const kernels::CountHeader& header);
-  Status Verdict(const Membership& membership) const;
-  int64_t RowsFor(int32_t expert) const;
-  PlanState Size(const kernels::Routes& routes, const TensorView& tokens, bool& padded) const;
-  Result<DraftPlan> Link(const Operation& op, const kernels::Routes& routes,
-                         const TensorView& tokens, const Counted& counted) const;
+                        const kernels::CountHeader& header) const;
+  Status Place(const Operation& op, Counted& counted) const;
+  Result<Routing> FinishEager(const Operation& op, Counted counted);
+  Result<Routing> FinishStatic(const Operation& op, Counted counted) const;
+  void SizeExactly(const kernels::CountTable& counts, PlanState& plan) const;
 
+  ExpertParallelOptions options_;
   kernels::Placement placement_;
+  // For eager mode.
   Buffer host_table_;  // Pinned. Holds the latest counts.
   std::unique_ptr<Event> event_;
 };

@@ -1,84 +1,48 @@
-// The public face of dispatch and combine: it checks arguments and accounts for each op.
+// The public face of a layer: each call runs at once, or is started for overlap.
 #include <muster/expert_parallel.h>
 
-#include "worker/ep/count_exchange.h"
-#include "worker/ep/transfer.h"
+#include "worker/ep/layer.h"
+#include "worker/session/overlap.h"
 
 namespace muster {
 
+using internal::Layer;
 using internal::Operation;
-using internal::PlanState;
 
-namespace {
+struct ExpertParallel::State : std::enable_shared_from_this<State> {
+  State(Group group, Layer layer) : group(std::move(group)), layer(std::move(layer)) {}
 
-// Any empty tensor will do where none is wanted: experts with no rows return all sorts.
-Status CheckMatchesPlan(std::string_view name, const TensorView& view, const TensorView& wanted) {
-  MUSTER_RETURN_IF_ERROR(internal::CheckView(name, view));
-  if (view.size() == 0 && wanted.size() == 0) return {};
-  if (view.dtype == wanted.dtype && view.rows == wanted.rows && view.cols == wanted.cols) return {};
-  return InvalidArgument(name, " is ", internal::Describe(view), " but its plan needs ",
-                         internal::Describe(wanted));
-}
-
-Status CheckTokens(std::string_view name, const TensorView& view, const PlanState& plan) {
-  if (view.rows != plan.own.num_tokens) {
-    return InvalidArgument(name, " has ", Plural(view.rows, "token"), " but its plan was made for ",
-                           plan.own.num_tokens);
+  template <typename T, typename... Parameters, typename... Arguments>
+  Result<T> Run(const CallOptions& call,
+                Result<T> (Layer::*method)(const Operation&, Parameters...),
+                const Arguments&... arguments) {
+    MUSTER_ASSIGN_OR_RETURN(const Operation op, Operation::Open(group, call));
+    return (layer.*method)(op, arguments...);
   }
-  return CheckMatchesPlan(name, view, {nullptr, plan.dtype, plan.own.num_tokens, plan.hidden});
-}
 
-Status CheckRows(std::string_view name, const TensorView& view, const PlanState& plan) {
-  return CheckMatchesPlan(name, view, {nullptr, plan.dtype, plan.num_rows, plan.hidden});
-}
-
-// Returns their data, or null if they are absent.
-Result<const float*> CheckRowWeights(std::string_view name, const std::optional<TensorView>& view,
-                                     const PlanState& plan) {
-  if (!view) return static_cast<const float*>(nullptr);
-  MUSTER_RETURN_IF_ERROR(CheckMatchesPlan(name, *view, {nullptr, DType::kFloat32, plan.num_rows}));
-  return static_cast<const float*>(view->data);
-}
-
-// An op's bytes are the rows that it sends to other ranks.
-uint64_t BytesToExperts(const PlanState& plan) { return plan.num_sent * plan.row_bytes(); }
-uint64_t BytesToTokens(const PlanState& plan) {
-  return plan.arrivals.num_tokens * plan.row_bytes();
-}
-
-}  // namespace
-
-int64_t Plan::num_tokens() const { return state_ != nullptr ? state_->own.num_tokens : 0; }
-int64_t Plan::num_rows() const { return state_ != nullptr ? state_->num_rows : 0; }
-const std::vector<int64_t>& Plan::rows_per_expert() const {
-  static const std::vector<int64_t> kNone;
-  return state_ != nullptr ? state_->rows_per_expert : kNone;
-}
-
-struct ExpertParallel::State {
-  Result<Operation> OpenFor(const Plan& plan, const CallOptions& call) const {
-    if (plan.state_ == nullptr || plan.state_->maker != identity) {
-      return InvalidArgument("the plan does not come from this ExpertParallel's Dispatch");
-    }
-    return Operation::Open(group, call);
+  template <typename T, typename... Parameters, typename... Arguments>
+  Pending<T> Start(const CallOptions& call,
+                   Result<T> (Layer::*method)(const Operation&, Parameters...),
+                   const Arguments&... arguments) {
+    return internal::Overlap::Start<T>(group, call,
+                                       [=, self = shared_from_this()](const Operation& op) {
+                                         return (self->layer.*method)(op, arguments...);
+                                       });
   }
 
   Group group;
-  internal::CountExchange counts;
-  NameId label;
-  std::shared_ptr<const void> identity = std::make_shared<char>();
+  Layer layer;
 };
 
 Result<ExpertParallel> ExpertParallel::Create(const Group& group,
                                               const ExpertParallelOptions& options) {
   MUSTER_ASSIGN_OR_RETURN(const Operation op, Operation::Open(group, {}));
-  MUSTER_ASSIGN_OR_RETURN(auto counts, internal::CountExchange::Create(op, options));
-  const NameId label = op.profiler() != nullptr ? op.profiler()->Intern(options.name) : 0;
-  return ExpertParallel(std::make_shared<State>(State{group, std::move(counts), label}));
+  MUSTER_ASSIGN_OR_RETURN(Layer layer, Layer::Create(op, options));
+  return ExpertParallel(std::make_shared<State>(group, std::move(layer)));
 }
 
 int ExpertParallel::num_local_experts() const {
-  return state_->counts.placement().experts_per_rank();
+  return state_->layer.placement().experts_per_rank();
 }
 
 int ExpertParallel::first_local_expert() const {
@@ -87,66 +51,63 @@ int ExpertParallel::first_local_expert() const {
 
 Result<Dispatched> ExpertParallel::Dispatch(TensorView tokens, TensorView expert_ids,
                                             TensorView weights, const CallOptions& call) const {
-  MUSTER_ASSIGN_OR_RETURN(const Operation op, Operation::Open(state_->group, call));
-  Region region = op.Begin(Op::kEpDispatch, 0, state_->label);
-  MUSTER_ASSIGN_OR_RETURN(const auto draft, state_->counts.Run(op, tokens, expert_ids, weights));
-  draft.plan->maker = state_->identity;
-  region.SetBytes(BytesToExperts(*draft.plan));
-  Result<Dispatched> dispatched = op.AbortIfFailed(internal::DispatchRows(
-      op, *draft.plan, tokens.data, static_cast<const float*>(weights.data), &draft));
-  if (dispatched.ok()) dispatched->plan = Plan(draft.plan);
-  return dispatched;
+  return state_->Run(call, &Layer::Dispatch, tokens, expert_ids, weights);
 }
 
 Result<Dispatched> ExpertParallel::Dispatch(TensorView tokens, const Plan& plan, TensorView weights,
                                             const CallOptions& call) const {
-  MUSTER_ASSIGN_OR_RETURN(const Operation op, state_->OpenFor(plan, call));
-  const PlanState& routing = *plan.state_;
-  MUSTER_RETURN_IF_ERROR(CheckTokens("tokens", tokens, routing));
-  MUSTER_RETURN_IF_ERROR(
-      CheckMatchesPlan("weights", weights, {nullptr, DType::kFloat32, tokens.rows, routing.top_k}));
-  const Region region = op.Begin(Op::kEpDispatch, BytesToExperts(routing), state_->label);
-  Result<Dispatched> dispatched = op.AbortIfFailed(internal::DispatchRows(
-      op, routing, tokens.data, static_cast<const float*>(weights.data), nullptr));
-  if (dispatched.ok()) dispatched->plan = plan;
-  return dispatched;
+  return state_->Run(call, &Layer::Replay, tokens, plan.state(), weights);
 }
 
 Result<Tensor> ExpertParallel::Combine(TensorView rows, const Plan& plan,
                                        std::optional<TensorView> weights,
                                        const CallOptions& call) const {
-  MUSTER_ASSIGN_OR_RETURN(const Operation op, state_->OpenFor(plan, call));
-  const PlanState& routing = *plan.state_;
-  MUSTER_RETURN_IF_ERROR(CheckRows("rows", rows, routing));
-  MUSTER_ASSIGN_OR_RETURN(const float* scales, CheckRowWeights("weights", weights, routing));
-  const Region region = op.Begin(Op::kEpCombine, BytesToTokens(routing), state_->label);
-  return op.AbortIfFailed(internal::CombineRows(op, routing, rows.data, scales));
+  return state_->Run(call, &Layer::Combine, rows, plan.state(), weights);
 }
 
 Result<DispatchGradients> ExpertParallel::DispatchBackward(
     TensorView row_gradients, const Plan& plan, std::optional<TensorView> weight_gradients,
     const CallOptions& call) const {
-  MUSTER_ASSIGN_OR_RETURN(const Operation op, state_->OpenFor(plan, call));
-  const PlanState& routing = *plan.state_;
-  MUSTER_RETURN_IF_ERROR(CheckRows("row_gradients", row_gradients, routing));
-  MUSTER_ASSIGN_OR_RETURN(const float* of_weights,
-                          CheckRowWeights("weight_gradients", weight_gradients, routing));
-  const Region region = op.Begin(Op::kEpDispatchBackward, BytesToTokens(routing), state_->label);
-  return op.AbortIfFailed(internal::ReturnGradients(op, routing, row_gradients.data, of_weights));
+  return state_->Run(call, &Layer::DispatchBackward, row_gradients, plan.state(), weight_gradients);
 }
 
 Result<CombineGradients> ExpertParallel::CombineBackward(TensorView gradients, TensorView rows,
                                                          const Plan& plan,
                                                          std::optional<TensorView> weights,
                                                          const CallOptions& call) const {
-  MUSTER_ASSIGN_OR_RETURN(const Operation op, state_->OpenFor(plan, call));
-  const PlanState& routing = *plan.state_;
-  MUSTER_RETURN_IF_ERROR(CheckTokens("gradients", gradients, routing));
-  if (weights) MUSTER_RETURN_IF_ERROR(CheckRows("rows", rows, routing));
-  MUSTER_ASSIGN_OR_RETURN(const float* scales, CheckRowWeights("weights", weights, routing));
-  const Region region = op.Begin(Op::kEpCombineBackward, BytesToExperts(routing), state_->label);
-  return op.AbortIfFailed(
-      internal::DispatchCombineGradients(op, routing, gradients.data, rows.data, scales));
+  return state_->Run(call, &Layer::CombineBackward, gradients, rows, plan.state(), weights);
+}
+
+Pending<Dispatched> ExpertParallel::StartDispatch(TensorView tokens, TensorView expert_ids,
+                                                  TensorView weights,
+                                                  const CallOptions& call) const {
+  return state_->Start(call, &Layer::Dispatch, tokens, expert_ids, weights);
+}
+
+Pending<Dispatched> ExpertParallel::StartDispatch(TensorView tokens, const Plan& plan,
+                                                  TensorView weights,
+                                                  const CallOptions& call) const {
+  return state_->Start(call, &Layer::Replay, tokens, plan.state(), weights);
+}
+
+Pending<Tensor> ExpertParallel::StartCombine(TensorView rows, const Plan& plan,
+                                             std::optional<TensorView> weights,
+                                             const CallOptions& call) const {
+  return state_->Start(call, &Layer::Combine, rows, plan.state(), weights);
+}
+
+Pending<DispatchGradients> ExpertParallel::StartDispatchBackward(
+    TensorView row_gradients, const Plan& plan, std::optional<TensorView> weight_gradients,
+    const CallOptions& call) const {
+  return state_->Start(call, &Layer::DispatchBackward, row_gradients, plan.state(),
+                       weight_gradients);
+}
+
+Pending<CombineGradients> ExpertParallel::StartCombineBackward(TensorView gradients,
+                                                               TensorView rows, const Plan& plan,
+                                                               std::optional<TensorView> weights,
+                                                               const CallOptions& call) const {
+  return state_->Start(call, &Layer::CombineBackward, gradients, rows, plan.state(), weights);
 }
 
 }  // namespace muster

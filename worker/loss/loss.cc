@@ -79,7 +79,7 @@ Result<Tensor> Aggregate(const Operation& op, const LossOptions& options, MakeSu
 }  // namespace
 
 Result<Tensor> Loss::Backward(const float* upstream, const CallOptions& call) const {
-  MUSTER_ASSIGN_OR_RETURN(const Operation op, Operation::Open(group_, call));
+  MUSTER_ASSIGN_OR_RETURN(const Operation op, Operation::OpenLocal(group_, call));
   MUSTER_ASSIGN_OR_RETURN(Tensor out, op.NewTensor(input_.dtype, input_.rows, input_.cols));
   MUSTER_RETURN_IF_ERROR(
       op.ForEach(out.size(), kernels::LossGradient{value_.data<LossTotal>(), ElementsOf(mask_),
@@ -124,7 +124,7 @@ Result<LossAccumulator> LossAccumulator::Create(const Group& group, TokenCount s
 
 Result<Loss> LossAccumulator::Add(TensorView losses, TensorView mask, const CallOptions& call) {
   MUSTER_RETURN_IF_ERROR(CheckMasked(losses, mask));
-  MUSTER_ASSIGN_OR_RETURN(const Operation op, Operation::Open(group_, call));
+  MUSTER_ASSIGN_OR_RETURN(const Operation op, Operation::OpenLocal(group_, call));
   MUSTER_ASSIGN_OR_RETURN(const Array<LossSum> micro_batch, Sum(op, losses, mask));
   MUSTER_ASSIGN_OR_RETURN(Tensor share, NewTotal(op));
   MUSTER_RETURN_IF_ERROR(op.ForEach(

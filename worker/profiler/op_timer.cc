@@ -28,7 +28,8 @@ Region OpTimer::Begin(const TimingRecord& record, Stream stream) {
 }
 
 void OpTimer::End(TimedOp& op) {
-  const bool ended = op.end->Record(op.stream).ok();
+  // A capture may have begun inside the region, and a captured event never gets a time.
+  const bool ended = !device_.IsCapturing(op.stream) && op.end->Record(op.stream).ok();
   const std::lock_guard lock(mutex_);
   if (!ended) {
     Release(op, /*recorded=*/false);

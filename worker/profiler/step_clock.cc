@@ -5,18 +5,19 @@
 namespace muster::internal {
 namespace {
 
-constexpr uint32_t kNoLoss = 0xFFFFFFFF;  // A NaN that no arithmetic produces.
+constexpr uint32_t kNoLoss = kernels::ClaimReplayedLoss::kNoLoss;
 
 }  // namespace
 
 Result<std::unique_ptr<StepClock>> StepClock::Create(Page& page, Device& device) {
-  MUSTER_ASSIGN_OR_RETURN(Buffer losses, device.AllocatePinned(kSlots * sizeof(float)));
+  MUSTER_ASSIGN_OR_RETURN(Buffer losses, device.AllocatePinned((kSlots + 1) * sizeof(float)));
   return std::make_unique<StepClock>(page, device, std::move(losses));
 }
 
 StepClock::StepClock(Page& page, Device& device, Buffer losses)
     : page_(page), device_(device), losses_(std::move(losses)) {
   for (uint64_t position = 0; position < kSlots; ++position) ClearLoss(position);
+  *ReplayedLoss() = std::bit_cast<float>(kNoLoss);
 }
 
 void StepClock::Start(Clock::time_point now) {
@@ -26,6 +27,10 @@ void StepClock::Start(Clock::time_point now) {
 
 Status StepClock::ReportLoss(const float* loss, Stream stream) {
   const std::lock_guard trainer_lock(trainer_mutex_);
+  if (device_.IsCapturing(stream)) {
+    graphs_report_ = true;
+    return device_.Copy(ReplayedLoss(), loss, sizeof(float), stream);
+  }
   awaits_loss_ = true;
   return device_.Copy(LossOf(current_), loss, sizeof(float), stream);
 }
@@ -39,6 +44,10 @@ Status StepClock::EndStep(int64_t step, Clock::time_point now, Stream stream) {
   Slot& slot = slots_[current_ % kSlots];
   if (slot.marker == nullptr) {
     MUSTER_ASSIGN_OR_RETURN(slot.marker, device_.NewEvent(Device::EventKind::kMarker));
+  }
+  if (graphs_report_) {
+    MUSTER_RETURN_IF_ERROR(device_.kernels().ForEach(
+        1, kernels::ClaimReplayedLoss{ReplayedLoss(), LossOf(current_)}, stream));
   }
   MUSTER_RETURN_IF_ERROR(slot.marker->Record(stream));
   slot.record = {.step = step, .duration_ns = static_cast<uint64_t>(duration.count())};

@@ -35,6 +35,8 @@ class StepClock {
   };
 
   float* LossOf(uint64_t position) const;
+  // A graph's addresses are fixed, so its replays leave their loss here, for EndStep to move.
+  float* ReplayedLoss() const { return LossOf(0) + kSlots; }
   std::optional<float> ReadLoss(uint64_t position) const;
   void ClearLoss(uint64_t position);
   void PublishOldest();
@@ -46,11 +48,12 @@ class StepClock {
   // Each end has its own lock: the trainer may block in CUDA behind a hung collective, and the
   // thread that has to notice that must not wait for it.
   std::array<Slot, kSlots> slots_;
-  Buffer losses_;  // A pinned float for each slot.
+  Buffer losses_;  // A pinned float for each slot, and one for replays.
 
   std::mutex trainer_mutex_;
   std::atomic<uint64_t> current_ = 0;
   std::atomic<bool> awaits_loss_ = false;
+  bool graphs_report_ = false;
   Clock::time_point step_start_;
 
   std::mutex collector_mutex_;

@@ -32,6 +32,7 @@ GroupState::GroupState(std::shared_ptr<Runtime> runtime, Membership membership)
 }
 
 GroupState::~GroupState() {
+  shared_.clear();
   if (communicator_ != nullptr) communicator_->Close();
 }
 
@@ -66,6 +67,11 @@ int Group::size() const { return state_->membership().size(); }
 const std::vector<int>& Group::ranks() const { return state_->membership().ranks; }
 DeviceKind Group::device() const { return state_->runtime().device().kind(); }
 Allocator& Group::allocator() const { return state_->runtime().device(); }
+
+Status Group::Health() const {
+  MUSTER_RETURN_IF_ERROR(internal::Operation::OpenLocal(*this, {}).status());
+  return state_->runtime().Health();
+}
 
 Status Group::AllReduce(float* values, int64_t count, const CallOptions& call) const {
   MUSTER_RETURN_IF_ERROR(internal::CheckView("values", {values, DType::kFloat32, count}));

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <future>
+#include <map>
+
 #include <muster/group.h>
 
 #include "worker/session/runtime.h"
@@ -17,6 +20,7 @@ class GroupState {
   ~GroupState();
 
   Runtime& runtime() const { return *runtime_; }
+  const std::shared_ptr<Runtime>& shared_runtime() const { return runtime_; }
   const Membership& membership() const { return membership_; }
   // Null in a group of one, which needs neither NCCL nor a socket.
   Communicator* communicator() const { return communicator_.get(); }
@@ -26,12 +30,21 @@ class GroupState {
   }
   uint64_t NextSequence() { return ++sequence_; }
 
+  // What the group's layers share, by a key of theirs. It starts as null, and lasts as long as the
+  // group, so every member finds the same whenever each drops its layers.
+  std::shared_ptr<void>& shared(const std::string& key) { return shared_[key]; }
+
+  // On the CPU: the last call that was started for overlap. The next collective has to follow it.
+  std::shared_future<Status>& latest_started() { return latest_started_; }
+
  private:
   std::shared_ptr<Runtime> runtime_;
   Membership membership_;
   std::shared_ptr<Communicator> communicator_;
   NameId name_id_ = 0;
   uint64_t sequence_ = 0;
+  std::map<std::string, std::shared_ptr<void>> shared_;
+  std::shared_future<Status> latest_started_;
 };
 
 }  // namespace muster::internal

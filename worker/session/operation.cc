@@ -1,5 +1,9 @@
 #include "worker/session/operation.h"
 
+#include <cstring>
+
+#include "worker/session/overlap.h"
+
 namespace muster::internal {
 
 Status CheckView(std::string_view name, const TensorView& view) {
@@ -21,7 +25,12 @@ std::string Describe(const TensorView& view) {
 }
 
 Result<Operation> Operation::Open(const Group& group, const CallOptions& call) {
-  const Operation op(group.state(), call);
+  if (const auto& started = group.state().latest_started(); started.valid()) started.wait();
+  return OpenLocal(group, call);
+}
+
+Result<Operation> Operation::OpenLocal(const Group& group, const CallOptions& call) {
+  Operation op(group.state(), call);
   // A non-blocking NCCL launches from a thread of its own, where this handle is another stream.
   constexpr uintptr_t kCudaStreamPerThread = 2;
   if (op.device().is_async() && reinterpret_cast<uintptr_t>(call.stream) == kCudaStreamPerThread) {
@@ -29,11 +38,19 @@ Result<Operation> Operation::Open(const Group& group, const CallOptions& call) {
   }
   MUSTER_RETURN_IF_ERROR(op.Health());
   MUSTER_RETURN_IF_ERROR(op.device().MakeCurrent());
+  op.is_capturing_ = op.device().IsCapturing(call.stream);
+  return op;
+}
+
+Operation Operation::Beside(Overlap& overlap) const {
+  Operation op = *this;
+  op.stream_ = overlap.stream();
+  op.overlap_ = &overlap;
   return op;
 }
 
 Region Operation::Begin(Op op, uint64_t bytes, NameId label) const {
-  if (profiler() == nullptr) return {};
+  if (profiler() == nullptr || is_capturing_) return {};
   return profiler()->Begin(group_->Identify(Profiler::IdOf(op), label), group_->NextSequence(),
                            bytes, call_.profile, stream());
 }
@@ -41,10 +58,11 @@ Region Operation::Begin(Op op, uint64_t bytes, NameId label) const {
 Result<Buffer> Operation::NewBuffer(size_t bytes) const {
   if (bytes == 0) return Buffer();
   Allocator& allocator = call_.allocator != nullptr ? *call_.allocator : device();
-  MUSTER_ASSIGN_OR_RETURN(Buffer buffer, allocator.Allocate(bytes, stream()));
+  MUSTER_ASSIGN_OR_RETURN(Buffer buffer, allocator.Allocate(bytes, call_.stream));
   if (buffer == nullptr) {
     return Error(StatusCode::kResourceExhausted, "the allocator gave null for ", bytes, " bytes");
   }
+  if (overlap_ != nullptr) MUSTER_RETURN_IF_ERROR(overlap_->Borrow(buffer));
   return buffer;
 }
 
@@ -84,6 +102,30 @@ Status Operation::Synchronize(Event& event, std::string_view what) const {
       return late;
     }
   }
+}
+
+Status Operation::GatherToHost(const void* own, void* all, size_t bytes,
+                               std::string_view what) const {
+  const size_t all_bytes = membership().size() * bytes;
+  MUSTER_ASSIGN_OR_RETURN(const auto done, device().NewEvent(Device::EventKind::kMarker));
+  MUSTER_ASSIGN_OR_RETURN(const Buffer pinned, device().AllocatePinned(all_bytes));
+  MUSTER_ASSIGN_OR_RETURN(const auto gathered, NewArray<char>(all_bytes));
+  char* own_share = gathered.get() + membership().rank * bytes;
+  std::memcpy(pinned.get(), own, bytes);
+  MUSTER_RETURN_IF_ERROR(Copy(own_share, pinned.get(), bytes));
+
+  std::vector<Transfer> sends;
+  std::vector<Transfer> receives;
+  for (int peer = 0; peer < membership().size(); ++peer) {
+    if (peer == membership().rank) continue;
+    sends.push_back({peer, own_share, bytes});
+    receives.push_back({peer, gathered.get() + peer * bytes, bytes});
+  }
+  MUSTER_RETURN_IF_ERROR(Exchange(sends, receives));
+  MUSTER_RETURN_IF_ERROR(Copy(pinned.get(), gathered.get(), all_bytes));
+  MUSTER_RETURN_IF_ERROR(Synchronize(*done, what));
+  std::memcpy(all, pinned.get(), all_bytes);
+  return {};
 }
 
 Status Operation::Health() const {

@@ -14,19 +14,27 @@ Status CheckView(std::string_view name, const TensorView& view);
 // "fp32 [4, 8]".
 std::string Describe(const TensorView& view);
 
+class Overlap;
+
 // Binds a group to the caller's stream and allocator, on whichever device the group uses.
 class Operation {
  public:
   // Fails if the group or the job already has.
   static Result<Operation> Open(const Group& group, const CallOptions& call);
+  // For a call that uses no collective, and so need not follow those that are under way.
+  static Result<Operation> OpenLocal(const Group& group, const CallOptions& call);
+  // The same call, with its work on `overlap`'s stream.
+  Operation Beside(Overlap& overlap) const;
 
+  GroupState& group() const { return *group_; }
   const Membership& membership() const { return group_->membership(); }
   Device& device() const { return group_->runtime().device(); }
   const kernels::Kernels& kernels() const { return device().kernels(); }
   Profiler* profiler() const { return group_->runtime().profiler(); }
-  Stream stream() const { return call_.stream; }
+  Stream stream() const { return stream_; }
+  bool is_capturing() const { return is_capturing_; }
 
-  // Notes the op on the page, and times it if it is selected.
+  // Notes the op on the page, and times it if it is selected. Under capture it does neither.
   Region Begin(Op op, uint64_t bytes, NameId label = 0) const;
 
   Result<Buffer> NewBuffer(size_t bytes) const;
@@ -55,6 +63,16 @@ class Operation {
   // blocking wait for good. `what` goes into the error for a timeout.
   Status Synchronize(Event& event, std::string_view what) const;
 
+  // For set-up: returns every member's `own`, and waits for the device. It goes pair by pair,
+  // because NCCL connects two ranks at their first message, and blocks the host then.
+  template <typename T>
+  Result<std::vector<T>> GatherToHost(const T& own, std::string_view what) const {
+    static_assert(std::is_trivially_copyable_v<T>);
+    std::vector<T> all(membership().size());
+    MUSTER_RETURN_IF_ERROR(GatherToHost(&own, all.data(), sizeof(T), what));
+    return all;
+  }
+
   // For the part of a collective call that follows its checks. A rank that fails there leaves its
   // peers half-way, so the group is aborted.
   template <typename T>
@@ -62,15 +80,24 @@ class Operation {
     if (!result.ok()) Abort(result.status());
     return result;
   }
+  Status AbortIfFailed(Status status) const {
+    if (!status.ok()) Abort(status);
+    return status;
+  }
 
  private:
-  Operation(GroupState& group, const CallOptions& call) : group_(&group), call_(call) {}
+  Operation(GroupState& group, const CallOptions& call)
+      : group_(&group), call_(call), stream_(call.stream) {}
 
+  Status GatherToHost(const void* own, void* all, size_t bytes, std::string_view what) const;
   Status Health() const;
   void Abort(const Status& cause) const;
 
   GroupState* group_;
   CallOptions call_;
+  Stream stream_;
+  bool is_capturing_ = false;
+  Overlap* overlap_ = nullptr;
 };
 
 }  // namespace muster::internal

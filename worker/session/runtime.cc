@@ -32,7 +32,8 @@ Result<std::shared_ptr<Runtime>> Runtime::Create(DeviceKind kind, int device_ind
                                                  std::optional<ipc::SharedPage> page) {
   MUSTER_ASSIGN_OR_RETURN(const auto op_timeout, OpTimeoutFromEnvironment());
   MUSTER_ASSIGN_OR_RETURN(auto device, Device::Open(kind, device_index));
-  auto runtime = MakeProcessBound<Runtime>(std::move(device), op_timeout);
+  MUSTER_ASSIGN_OR_RETURN(Buffer flag, device->AllocatePinned(sizeof(kernels::FaultFlag)));
+  auto runtime = MakeProcessBound<Runtime>(std::move(device), std::move(flag), op_timeout);
   if (page) {
     MUSTER_ASSIGN_OR_RETURN(auto steps, StepClock::Create(**page, runtime->device()));
     runtime->profiler_ = std::make_unique<Profiler>(**page, runtime->device(), std::move(steps));
@@ -68,7 +69,8 @@ Status Runtime::Explain(const Status& error) const {
 Status Runtime::Health() {
   std::unique_lock lock(mutex_);  // An abort that is under way has its cause on record after this.
   lock.unlock();
-  return Explain(failure());
+  MUSTER_RETURN_IF_ERROR(Explain(failure()));
+  return faults_.Take();
 }
 
 void Runtime::Flush() {
@@ -89,6 +91,7 @@ void Runtime::RunInBackground(const std::stop_token& stop) {
   pthread_sigmask(SIG_BLOCK, &all_signals, nullptr);
   pthread_setname_np(pthread_self(), "muster");
   failure_.Set(device_->MakeCurrent());
+  failure_.Set(device_->IgnoreCaptures());
 
   std::mutex mutex;
   std::unique_lock lock(mutex);
@@ -102,6 +105,7 @@ void Runtime::RunInBackground(const std::stop_token& stop) {
 void Runtime::Tend() {
   failure_.Set(JobFailure());
   const std::lock_guard lock(mutex_);
+  failure_.Set(faults_.Fatal());
   for (const auto& watched : communicators_) {
     const std::shared_ptr<Communicator> communicator = watched.lock();
     if (communicator == nullptr) continue;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "worker/device/device.h"
+#include "worker/ep/fault_inbox.h"
 #include "worker/ipc/shared_page.h"
 #include "worker/profiler/profiler.h"
 
@@ -18,12 +19,13 @@ class Runtime {
  public:
   static Result<std::shared_ptr<Runtime>> Create(DeviceKind kind, int device_index,
                                                  std::optional<ipc::SharedPage> page);
-  Runtime(std::unique_ptr<Device> device, std::chrono::milliseconds op_timeout)
-      : device_(std::move(device)), op_timeout_(op_timeout) {}
+  Runtime(std::unique_ptr<Device> device, Buffer fault_flag, std::chrono::milliseconds op_timeout)
+      : device_(std::move(device)), faults_(std::move(fault_flag)), op_timeout_(op_timeout) {}
   ~Runtime();
 
   Device& device() const { return *device_; }
   Profiler* profiler() const { return profiler_.get(); }  // Null outside a job.
+  FaultInbox& faults() { return faults_; }
   std::chrono::milliseconds op_timeout() const { return op_timeout_; }
 
   void Watch(const std::shared_ptr<Communicator>& communicator);
@@ -34,7 +36,8 @@ class Runtime {
   // error this waits a moment, and returns the job's failure if there turns out to be one.
   Status Explain(const Status& error) const;
 
-  // The explained failure, which is certain to be known for any work that the device has finished.
+  // The explained failure, or else a static dispatch's fault. Either is certain to be known for any
+  // work that the device has finished.
   Status Health();
 
   // Publishes the timings that the device has yet to finish.
@@ -46,6 +49,7 @@ class Runtime {
   void Tend();
 
   std::unique_ptr<Device> device_;
+  FaultInbox faults_;
   std::chrono::milliseconds op_timeout_;
   std::optional<ipc::SharedPage> page_;
   std::unique_ptr<Profiler> profiler_;

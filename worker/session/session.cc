@@ -103,6 +103,8 @@ Result<Group> Session::GetGroup(std::string_view name) {
 }
 
 Region Session::Timed(std::string_view name, const RegionOptions& options) {
+  const internal::Device& device = state_->runtime->device();
+  if (device.is_async() && device.IsCapturing(options.stream)) return {};
   internal::Profiler& profiler = state_->profiler();
   const NameId op = profiler.Intern(name.empty() ? "(unnamed)" : name);
   const NameId label = options.label.empty() ? 0 : profiler.Intern(options.label);
@@ -118,10 +120,14 @@ Status Session::StepTo(int64_t completed_steps, Stream stream) {
   if (completed_steps < 0) {
     return InvalidArgument("the step count ", completed_steps, " is negative");
   }
-  const internal::Runtime& runtime = *state_->runtime;
+  internal::Runtime& runtime = *state_->runtime;
   MUSTER_RETURN_IF_ERROR(runtime.Explain(runtime.failure()));
   MUSTER_RETURN_IF_ERROR(runtime.device().MakeCurrent());
-  return state_->profiler().EndStep(completed_steps, stream);
+  if (runtime.device().IsCapturing(stream)) {
+    return FailedPrecondition("Step cannot be captured in a CUDA graph; call it after each replay");
+  }
+  MUSTER_RETURN_IF_ERROR(state_->profiler().EndStep(completed_steps, stream));
+  return runtime.faults().Take();
 }
 
 Status Session::Health() const { return state_->runtime->Health(); }

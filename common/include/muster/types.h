@@ -9,7 +9,11 @@
 
 namespace muster {
 
-enum class DType : int32_t { kBFloat16, kFloat16, kFloat32, kInt32, kInt64, kBool };
+// kFloat8E4M3 is the variant with no infinities, PyTorch's float8_e4m3fn.
+enum class DType : int32_t { kBFloat16, kFloat16, kFloat32, kInt32, kInt64, kBool, kFloat8E4M3 };
+
+// FP8 rows have one scale for this many elements. A row's last block may be shorter.
+inline constexpr int kScaleBlock = 128;
 
 enum class DeviceKind { kCpu, kCuda };
 
@@ -17,6 +21,7 @@ enum class DeviceKind { kCpu, kCuda };
 // its work when a call returns.
 using Stream = void*;
 
+// Whether tokens and losses may have this type.
 constexpr bool IsFloat(DType dtype) {
   return dtype == DType::kBFloat16 || dtype == DType::kFloat16 || dtype == DType::kFloat32;
 }
@@ -32,6 +37,7 @@ constexpr size_t SizeOf(DType dtype) {
     case DType::kInt64:
       return 8;
     case DType::kBool:
+    case DType::kFloat8E4M3:
       break;
   }
   return 1;
@@ -49,6 +55,8 @@ constexpr std::string_view NameOf(DType dtype) {
       return "int32";
     case DType::kInt64:
       return "int64";
+    case DType::kFloat8E4M3:
+      return "fp8";
     case DType::kBool:
       break;
   }

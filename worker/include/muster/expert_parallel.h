@@ -11,39 +11,78 @@
 #include <vector>
 
 #include <muster/group.h>
+#include <muster/pending.h>
 
 namespace muster {
 namespace internal {
 struct PlanState;
 }
 
-// The routing of one dispatch. It never changes, and any number can be alive. Work that uses it on
-// another stream must be ordered after that dispatch, and must finish before the plan is released.
+// The routing of one dispatch. It never changes, except that each replay of a graph that captured
+// the dispatch fills it in again. Any number can be alive. Work that uses it on another stream must
+// be ordered after that dispatch, and must finish before the plan is released.
 class MUSTER_EXPORT Plan {
  public:
   Plan() = default;
   explicit Plan(std::shared_ptr<const internal::PlanState> state) : state_(std::move(state)) {}
 
   int64_t num_tokens() const;  // T
-  int64_t num_rows() const;    // S
-  // For each local expert, padding included. On the host.
+  int64_t num_rows() const;    // S, which in static mode is the capacity.
+  // For each local expert, padding included. On the host, and so empty in static mode.
   const std::vector<int64_t>& rows_per_expert() const;
+  // The same as int64 on the device, in both modes.
+  Tensor device_rows_per_expert() const;
+  // In static mode, int64 [2] on the device: the rows that had no room on this rank, and this
+  // rank's bad ids. Empty in eager mode, which drops nothing.
+  Tensor num_dropped() const;
+
+  const std::shared_ptr<const internal::PlanState>& state() const { return state_; }
 
  private:
-  friend class ExpertParallel;
   std::shared_ptr<const internal::PlanState> state_;
 };
 
+// What static mode does about bad ids, and about rows past the capacity. Both act as id -1.
+enum class Overflow {
+  kRaise,  // A later Session::Step or Health returns an error, on every rank of the group.
+  kDrop,
+};
+
+enum class Engine {
+  kMuster,  // Muster's kernels, over NCCL's or Gloo's sends and receives.
+  kNcclEp,  // NVIDIA's libnccl_ep. It needs `max_tokens` and `shape`.
+};
+
+struct TokenShape {
+  int64_t hidden = 0;
+  int top_k = 0;
+  DType dtype = DType::kBFloat16;
+};
+
+// All but `name` must be the same on every rank.
 struct ExpertParallelOptions {
   int num_experts = 0;  // Over the whole group. Its members own equal, consecutive shares.
   int alignment = 1;    // Pads each expert's block to a multiple, with zero rows of weight 0.
   std::string name;     // A label by which profiling can select this layer.
+
+  // These two choose static mode, which never waits for the device and can be captured in a graph.
+  int64_t max_tokens = 0;  // The most T.
+  int64_t capacity = 0;    // S, a multiple of `alignment`. Unused rows are zero.
+  Overflow overflow = Overflow::kRaise;
+
+  bool fp8 = false;  // Dispatch rows as e4m3 with scales. All else keeps the tokens' type.
+  Engine engine = Engine::kMuster;
+  // Every dispatch is checked against this. Without it, static mode can learn only afterwards that
+  // ranks disagree, and on the GPU it then aborts the group.
+  std::optional<TokenShape> shape;
 };
 
 struct Dispatched {
   Tensor rows;     // [S, H], by local expert, then source rank, then token, then slot.
   Tensor weights;  // [S] fp32
   Plan plan;
+  // With FP8, fp32 [S, ceil(H / kScaleBlock)]: an element is its FP8 value times its block's scale.
+  Tensor scales;
 };
 
 struct DispatchGradients {
@@ -59,19 +98,20 @@ struct CombineGradients {
 // Every method is collective over the group, on ranks with no tokens and no rows too.
 class MUSTER_EXPORT ExpertParallel {
  public:
+  // Waits for the device. It fails on every rank alike.
   static Result<ExpertParallel> Create(const Group& group, const ExpertParallelOptions& options);
 
   int num_local_experts() const;
   int first_local_expert() const;
 
   // tokens [T, H] is bf16, fp16 or fp32, expert_ids [T, K] int32 or int64, and weights [T, K] fp32.
-  // Id -1 skips its slot. Waits for the device once, for the counts. A bad argument on any rank
-  // gives every rank the same error, and leaves the group usable.
+  // Id -1 skips its slot. In eager mode it waits for the device once, for the counts, and a bad
+  // argument on any rank gives every rank the same error and leaves the group usable.
   Result<Dispatched> Dispatch(TensorView tokens, TensorView expert_ids, TensorView weights,
                               const CallOptions& call = {}) const;
 
-  // The methods below never wait for the device. They check their arguments before they send
-  // anything, so an error reaches this rank alone, and the others wait for it to call again.
+  // Static dispatch and the methods below check their arguments before they send anything. So an
+  // error reaches this rank alone, and the others wait for it to call again.
 
   // Routes as an earlier dispatch did, for activation recomputation.
   Result<Dispatched> Dispatch(TensorView tokens, const Plan& plan, TensorView weights,
@@ -91,6 +131,23 @@ class MUSTER_EXPORT ExpertParallel {
   Result<CombineGradients> CombineBackward(TensorView gradients, TensorView rows, const Plan& plan,
                                            std::optional<TensorView> weights = {},
                                            const CallOptions& call = {}) const;
+
+  // The same five, for overlap. Each follows what is already on `call.stream`, but runs on the
+  // group's own stream, or on the CPU on another thread, which then calls the allocator.
+  Pending<Dispatched> StartDispatch(TensorView tokens, TensorView expert_ids, TensorView weights,
+                                    const CallOptions& call = {}) const;
+  Pending<Dispatched> StartDispatch(TensorView tokens, const Plan& plan, TensorView weights,
+                                    const CallOptions& call = {}) const;
+  Pending<Tensor> StartCombine(TensorView rows, const Plan& plan,
+                               std::optional<TensorView> weights = {},
+                               const CallOptions& call = {}) const;
+  Pending<DispatchGradients> StartDispatchBackward(TensorView row_gradients, const Plan& plan,
+                                                   std::optional<TensorView> weight_gradients = {},
+                                                   const CallOptions& call = {}) const;
+  Pending<CombineGradients> StartCombineBackward(TensorView gradients, TensorView rows,
+                                                 const Plan& plan,
+                                                 std::optional<TensorView> weights = {},
+                                                 const CallOptions& call = {}) const;
 
  private:
   struct State;

@@ -51,6 +51,9 @@ class MUSTER_EXPORT Group {
   // Replaces `values` on every member with their sum over the group. Collective.
   Status AllReduce(float* values, int64_t count, const CallOptions& call = {}) const;
 
+  // As Session::Health, for a group that has no session. It never waits.
+  Status Health() const;
+
   internal::GroupState& state() const { return *state_; }
 
  private:

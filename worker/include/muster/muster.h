@@ -4,6 +4,7 @@
 #include <muster/expert_parallel.h>
 #include <muster/group.h>
 #include <muster/loss.h>
+#include <muster/pending.h>
 #include <muster/region.h>
 #include <muster/session.h>
 #include <muster/status.h>

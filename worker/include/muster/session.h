@@ -66,18 +66,20 @@ class MUSTER_EXPORT Session {
   Result<Group> GetGroup(std::string_view name);
 
   // Begins a region that `muster profile on --ops NAME` can select. Names are cut at 64 bytes.
+  // Nothing is timed under graph capture, so put one round the graph's launch.
   Region Timed(std::string_view name, const RegionOptions& options = {});
 
   // Ends a step, whose work must be ordered before `stream`. It never waits. Profiling changes take
-  // effect here, and it fails once the job has.
+  // effect here, and it fails once the job has. If the device has found a fault in a static
+  // dispatch since the last call, it ends the step and returns that, once.
   Status Step(Stream stream = nullptr);
   // The same, for a trainer that counts for itself: `completed_steps` includes this one.
   Status StepTo(int64_t completed_steps, Stream stream = nullptr);
   // How many steps have ended, which is also the number of the current one.
   int64_t step() const;
 
-  // Fails once the job has. An aborted collective leaves garbage, so ask after waiting for the GPU
-  // and before trusting what it computed.
+  // Fails as Step would. An aborted collective leaves garbage, so ask after waiting for the GPU and
+  // before trusting what it computed.
   Status Health() const;
 
  private:

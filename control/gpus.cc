@@ -1,4 +1,4 @@
-#include "worker/agent/gpus.h"
+#include "control/gpus.h"
 
 #include <dlfcn.h>
 
@@ -11,7 +11,7 @@
 
 #include "common/text.h"
 
-namespace muster::agent {
+namespace muster {
 namespace {
 
 // From the driver API, whose numbers never change.
@@ -84,4 +84,4 @@ absl::StatusOr<std::vector<v1::Device>> VisibleGpus() {
   return gpus;
 }
 
-}  // namespace muster::agent
+}  // namespace muster

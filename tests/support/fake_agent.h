@@ -5,20 +5,22 @@
 
 #include <muster/muster.h>
 
+#include "tests/support/file_store.h"
 #include "worker/ipc/messages.h"
 #include "worker/ipc/shared_page.h"
 #include "worker/ipc/socket.h"
 
 namespace muster::test {
 
-// Stands in for an agent and its daemon, on the real socket and the real pages. All ranks are on
-// its host, and on the GPU rank r has device r.
+// Stands in for an agent and its daemon, on the real socket and the real pages. On the GPU, rank r
+// has device r. If each rank is a process, each has its own of these and they share a `store`, and
+// then they all have device 0.
 class FakeAgent {
  public:
-  FakeAgent(const LayoutSpec& layout, DeviceKind device);
-  ~FakeAgent();
+  FakeAgent(const LayoutSpec& layout, DeviceKind device, const FileStore* store = nullptr);
 
   AgentContact ContactFor(int rank) const { return {socket_, 1, rank}; }
+  FileStore store() const { return store_; }
   Page& page(int rank) const { return *pages_[rank]; }
 
  private:
@@ -26,6 +28,9 @@ class FakeAgent {
 
   LayoutSpec layout_;
   DeviceKind device_;
+  bool shares_gpu_;
+  TemporaryFolder folder_;
+  FileStore store_;
   std::string socket_;
   UniqueFd listener_;
   std::vector<ipc::SharedPage> pages_;

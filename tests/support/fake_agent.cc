@@ -1,39 +1,37 @@
-#include "tests/library/fake_agent.h"
+#include "tests/support/fake_agent.h"
 
 #include <list>
-#include <map>
 
-#include "common/text.h"
-#include "tests/matchers.h"
+#include "common/must.h"
 
 namespace muster::test {
 
-FakeAgent::FakeAgent(const LayoutSpec& layout, DeviceKind device)
+FakeAgent::FakeAgent(const LayoutSpec& layout, DeviceKind device, const FileStore* store)
     : layout_(layout),
       device_(device),
-      socket_(StrCat("/tmp/muster-test-", getpid(), "-", this)),
+      shares_gpu_(store != nullptr),
+      store_(store != nullptr ? *store : FileStore(folder_.path())),
+      socket_(folder_.path() / "socket"),
       listener_(Must(ipc::Listen(socket_))) {
   for (int rank = 0; rank < layout.world; ++rank) pages_.push_back(Must(ipc::SharedPage::Create()));
   thread_ = std::jthread([this](const std::stop_token& stop) { Serve(stop); });
 }
 
-FakeAgent::~FakeAgent() { unlink(socket_.c_str()); }
-
 void FakeAgent::Serve(const std::stop_token& stop) {
-  std::map<std::string, std::string> values;
   std::list<std::pair<UniqueFd, ipc::Request>> waiting;
   const auto answer = [&](const auto& caller) {
     const auto& [socket, request] = caller;
     const int rank = request.local_rank;
     if (request.verb == ipc::Verb::kAttach) {
-      const std::string welcome = ipc::EncodeWelcome({layout_, rank, device_, rank, "127.0.0.1"});
+      const std::string welcome =
+          ipc::EncodeWelcome({layout_, rank, device_, shares_gpu_ ? 0 : rank, "127.0.0.1"});
       Must(ipc::Send(socket, ipc::EncodeReply(welcome), pages_[rank].descriptor()));
       return true;
     }
-    if (request.verb == ipc::Verb::kSet) values[request.key] = request.value;
-    if (!values.contains(request.key)) return false;
-    std::ignore = ipc::Send(socket, ipc::EncodeReply(values[request.key]));
-    return true;
+    if (request.verb == ipc::Verb::kSet) Must(store_.Set(request.key, request.value));
+    const std::optional<std::string> value = store_.Find(request.key);
+    if (value) std::ignore = ipc::Send(socket, ipc::EncodeReply(*value));
+    return value.has_value();
   };
   while (!stop.stop_requested()) {
     if (UniqueFd socket = ipc::Accept(listener_); socket.valid()) {

@@ -6,11 +6,11 @@
 
 #include "muster/v1/types.pb.h"
 
-namespace muster::agent {
+namespace muster {
 
 // The GPUs that a child of this process would see, in its order. Empty on a machine with no driver
 // or no GPU, and an error if there is a driver that fails. It asks the driver through dlopen and
 // makes no context, so it needs no toolkit and takes no GPU memory.
 absl::StatusOr<std::vector<v1::Device>> VisibleGpus();
 
-}  // namespace muster::agent
+}  // namespace muster

@@ -1,0 +1,65 @@
+#include "worker/ep/fault_inbox.h"
+
+#include <cstring>
+
+#include "common/errors.h"
+
+namespace muster::internal {
+namespace {
+
+using kernels::Arguments;
+using kernels::Fault;
+
+std::string DescribeShape(const Arguments& arguments) {
+  return StrCat(NameOf(arguments.dtype), " tokens of hidden size ", arguments.hidden,
+                " with top-k ", arguments.top_k);
+}
+
+std::string DescribeFirst(const Arguments& arguments, kernels::Flaw flaw) {
+  const kernels::FlawedSlots& slots = arguments.flawed[flaw];
+  const int64_t top_k = std::max<int64_t>(arguments.top_k, 1);  // An abort leaves garbage.
+  return StrCat("expert_ids[", slots.first / top_k, ", ", slots.first % top_k, "] is ", slots.id);
+}
+
+}  // namespace
+
+std::string NameDispatch(std::string_view layer, int job_rank) {
+  return StrCat("dispatch", layer.empty() ? "" : " of ", layer, " on rank ", job_rank, ": ");
+}
+
+Status ErrorFor(const Fault& fault, std::string_view layer) {
+  const std::string where = NameDispatch(layer, fault.culprit.job_rank);
+  switch (fault.kind) {
+    case Fault::kMismatch:
+      return InvalidArgument(where, "it has ", DescribeShape(fault.culprit), ", but rank ",
+                             fault.first.job_rank, " has ", DescribeShape(fault.first));
+    case Fault::kRepeatedId:
+      return InvalidArgument(where, DescribeFirst(fault.culprit, kernels::kRepeated),
+                             ", which that token already has; engine nccl_ep cannot repeat an id");
+    case Fault::kBadId:
+      return InvalidArgument(where, DescribeFirst(fault.culprit, kernels::kOutOfRange),
+                             " but must be from 0 to ", fault.num_experts - 1, ", or -1 to skip");
+    default:
+      return Error(StatusCode::kResourceExhausted, where, "it was sent ", fault.num_rows,
+                   " rows, padding included, but its capacity is ", fault.capacity);
+  }
+}
+
+FaultInbox::FaultInbox(Buffer flag) : flag_(std::move(flag)) { *this->flag() = {}; }
+
+Status FaultInbox::Take() { return Read(/*only_fatal=*/false); }
+Status FaultInbox::Fatal() { return Read(/*only_fatal=*/true); }
+
+Status FaultInbox::Read(bool only_fatal) {
+  const std::lock_guard lock(mutex_);
+  const std::atomic_ref raised(flag()->raised);
+  if (raised == 0) return {};
+  const bool fatal = flag()->fault.kind == Fault::kMismatch;
+  if (only_fatal && !fatal) return {};
+  const auto& layer = flag()->layer.text;
+  Status error = ErrorFor(flag()->fault, {layer, strnlen(layer, sizeof(layer))});
+  if (!fatal) raised = 0;
+  return error;
+}
+
+}  // namespace muster::internal

@@ -1,0 +1,17 @@
+// Stands in for the rest of this folder in a build that has no nccl_ep.h.
+#include "worker/ep/engine.h"
+
+namespace muster::internal {
+
+Status CheckNcclEp(const Operation& /*op*/, const ExpertParallelOptions& /*options*/) {
+  return FailedPrecondition("this libmuster was built without engine nccl_ep, which needs CUDA ",
+                            "and the header nccl_ep.h from the nccl-extensions package");
+}
+
+Result<std::unique_ptr<RowEngine>> NewNcclEpEngine(const Operation& op,
+                                                   const ExpertParallelOptions& options,
+                                                   CountExchange& /*counts*/) {
+  return CheckNcclEp(op, options);
+}
+
+}  // namespace muster::internal
