@@ -5,7 +5,7 @@ set(MUSTER_HAS_CUDA OFF)
 if(NOT MUSTER_CUDA STREQUAL "OFF")
   find_package(CUDAToolkit 12 QUIET)
   if(CUDAToolkit_FOUND)
-    find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_HOME
+    find_path(NCCL_INCLUDE_DIR nccl.h HINTS ENV NCCL_HOME ${CUDAToolkit_INCLUDE_DIRS}
               PATH_SUFFIXES include)
   endif()
   if(CUDAToolkit_FOUND AND NCCL_INCLUDE_DIR)

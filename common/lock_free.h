@@ -20,18 +20,23 @@ class Mailbox {
   static_assert(std::is_trivially_copyable_v<T> && sizeof(T) % sizeof(uint64_t) == 0);
 
  public:
+  static constexpr size_t kWords = sizeof(T) / sizeof(uint64_t);
+  using Words = std::array<uint64_t, kWords>;
+
   // Changes with every write, and is 0 before the first.
   uint64_t version() const { return version_.load(std::memory_order_acquire); }
 
   void Write(const T& value) {
+    Words words;
+    std::memcpy(words.data(), &value, sizeof(T));
+    WriteWords(words);
+  }
+
+  [[gnu::always_inline]] void WriteWords(const Words& words) {
     const uint64_t writing = version_.load(std::memory_order_relaxed) | 1;
     version_.store(writing, std::memory_order_relaxed);
-    const auto* bytes = reinterpret_cast<const char*>(&value);
-    for (size_t i = 0; i < kWords; ++i) {
-      uint64_t word = 0;
-      std::memcpy(&word, bytes + i * sizeof(word), sizeof(word));
-      words_[i].store(word, std::memory_order_release);
-    }
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kWords; ++i) words_[i].store(words[i], std::memory_order_release);
     version_.store(writing + 1, std::memory_order_release);
   }
 
@@ -39,7 +44,7 @@ class Mailbox {
   std::optional<T> Read() const {
     const uint64_t before = version();
     if (before == 0 || before % 2 == 1) return std::nullopt;
-    std::array<uint64_t, kWords> words;
+    Words words;
     for (size_t i = 0; i < kWords; ++i) words[i] = words_[i].load(std::memory_order_acquire);
     if (version() != before) return std::nullopt;
     T value;
@@ -48,8 +53,6 @@ class Mailbox {
   }
 
  private:
-  static constexpr size_t kWords = sizeof(T) / sizeof(uint64_t);
-
   std::atomic<uint64_t> version_;
   std::array<std::atomic<uint64_t>, kWords> words_;
 };

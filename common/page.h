@@ -4,6 +4,8 @@
 
 #include <array>
 #include <atomic>
+#include <bit>
+#include <cstddef>
 #include <cstdint>
 #include <string_view>
 
@@ -69,6 +71,16 @@ struct OpIdentity {
 
 // Left by every op, selected or not, as it begins.
 struct OpNote {
+  // Its bytes, put together in registers. Storing the fields and loading them again as words would
+  // stall the CPU for longer than all else that an unselected op does.
+  [[gnu::always_inline]] std::array<uint64_t, 5> ToWords() const {
+    static_assert(std::endian::native == std::endian::little &&
+                  offsetof(OpIdentity, group_size) == 8);
+    return {identity.op | uint64_t{identity.label} << 16 | uint64_t{identity.group} << 32,
+            static_cast<uint32_t>(identity.group_size), static_cast<uint64_t>(step), sequence,
+            bytes};
+  }
+
   OpIdentity identity;
   int64_t step;
   uint64_t sequence;  // Counts the ops of the group, from 1. 0 for a region.
@@ -99,8 +111,8 @@ struct Page {
   alignas(64) std::atomic<int64_t> step;        // Steps that the host has ended.
   std::atomic<uint64_t> num_selected;           // Each becomes a timing, or is dropped.
   std::atomic<uint64_t> num_dropped;
-  std::atomic<uint32_t>
-      lost_peer;  // A connection broke, so if it fails now, that is not the cause.
+  // A connection broke, so if this worker fails now, it is not the cause.
+  std::atomic<uint32_t> lost_peer;
   Mailbox<AppliedSelection> applied;
 
   std::atomic<uint32_t> num_names;  // Names below this never change.

@@ -70,6 +70,11 @@ struct FaultFlag {
   LayerName layer;
 };
 
+struct FaultFlags {
+  FaultFlag fatal;  // For a mismatch, which nothing else may hide.
+  FaultFlag passing;
+};
+
 // What a static dispatch treated as id -1.
 struct Dropped {
   int64_t num_overflowed;  // Rows that had no room on this rank.
@@ -86,10 +91,12 @@ struct ReportFaults {
                 int64_t{flawed[kOutOfRange].count} + flawed[kRepeated].count};
 
     const int32_t culprit = judge.Culprit();
-    volatile int32_t& raised = flag->raised;
-    if (culprit < 0 || raised != 0) return;
-    judge.Record(culprit, flag->fault);
-    flag->layer = layer;
+    if (culprit < 0) return;
+    FaultFlag& flag = judge.KindOf(culprit) == Fault::kMismatch ? flags->fatal : flags->passing;
+    volatile int32_t& raised = flag.raised;
+    if (raised != 0) return;
+    judge.Record(culprit, flag.fault);
+    flag.layer = layer;
 #ifdef __CUDA_ARCH__
     __threadfence_system();
 #else
@@ -101,7 +108,7 @@ struct ReportFaults {
   Judge judge;
   LayerName layer;
   Dropped* dropped;  // Out
-  FaultFlag* flag;
+  FaultFlags* flags;
 };
 
 }  // namespace muster::kernels

@@ -23,7 +23,7 @@ add_library(libmuster SHARED
   ep/count_exchange.cc ep/expert_parallel.cc ep/fault_inbox.cc ep/layer.cc ep/muster_engine.cc
   ep/options.cc ep/plan.cc ep/wire.cc
   loss/loss.cc
-  profiler/name_table.cc profiler/op_timer.cc profiler/profiler.cc profiler/selection_gate.cc
+  profiler/op_timer.cc profiler/profiler.cc profiler/selection_gate.cc
   profiler/step_clock.cc
   session/agent_client.cc session/group.cc session/operation.cc session/overlap.cc
   session/runtime.cc session/session.cc)

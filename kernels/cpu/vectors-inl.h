@@ -65,13 +65,16 @@ HWY_INLINE void StoreFloats(Floats values, Float16* to) {
   }
 }
 
+template <typename T>
+constexpr bool kInterleaves = std::is_same_v<T, BFloat16> && HWY_TARGET != HWY_SCALAR;
+
 // Two vectors' worth of elements, in an order that only StorePair knows. For bf16 that is the even
 // elements and the odd ones, which takes no shuffle.
-template <typename T>
+template <typename T, class D = FloatTag>
 HWY_INLINE void LoadPair(const T* from, Floats& first, Floats& second) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    Words words;
-    std::memcpy(static_cast<void*>(&words), from, hn::Lanes(WordTag()) * sizeof(uint32_t));
+  if constexpr (kInterleaves<T>) {
+    const hn::Repartition<uint16_t, D> halves;
+    const Words words = hn::BitCast(WordTag(), hn::LoadU(halves, &from->bits));
     first = AsFloats(hn::ShiftLeft<16>(words));
     second = AsFloats(hn::And(words, Splat(0xFFFF0000)));
   } else {
@@ -87,12 +90,20 @@ HWY_INLINE Words RoundToBFloat16(Floats values) {
   return hn::IfThenElse(hn::RebindMask(WordTag(), hn::IsNaN(values)), Splat(0x7FFF0000), rounded);
 }
 
-template <typename T>
+HWY_INLINE void StoreFloats(Floats values, BFloat16* to) {
+  const hn::Rebind<uint16_t, FloatTag> halves;
+  const auto bits =
+      hn::BitCast(hn::RebindToSigned<FloatTag>(), hn::ShiftRight<16>(RoundToBFloat16(values)));
+  hn::StoreU(hn::DemoteTo(halves, bits), halves, &to->bits);
+}
+
+template <typename T, class D = FloatTag>
 HWY_INLINE void StorePair(Floats first, Floats second, T* to) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
+  if constexpr (kInterleaves<T>) {
     const Words words = hn::Or(hn::ShiftRight<16>(RoundToBFloat16(first)),
                                hn::And(RoundToBFloat16(second), Splat(0xFFFF0000)));
-    std::memcpy(to, &words, hn::Lanes(WordTag()) * sizeof(uint32_t));
+    const hn::Repartition<uint16_t, D> halves;
+    hn::StoreU(hn::BitCast(halves, words), halves, &to->bits);
   } else {
     StoreFloats(first, to);
     StoreFloats(second, to + hn::Lanes(FloatTag()));

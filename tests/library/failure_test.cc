@@ -41,13 +41,15 @@ TEST_P(Failures, ARankInACollectiveIsToldWhoDied) {
 }
 
 TEST_P(Failures, EveryWaitHasADeadline) {
-  const ScopedVariable timeout("MUSTER_OP_TIMEOUT", "3");
+  // Connecting has the same deadline, and takes real NCCL several seconds.
+  const std::string seconds = IsRealGpu(GetParam()) ? "15" : "3";
+  const ScopedVariable timeout("MUSTER_OP_TIMEOUT", seconds.c_str());
   DispatchWithoutTheLastRank(
       [](Rank&) {},
       [](Rank&, const Status& error) { EXPECT_THAT(error.message(), Mentions("group world")); },
       // The first to give up closes its connections, which the other may see first.
-      [](const std::string& first, const std::string& second) {
-        EXPECT_THAT(first + second, Mentions("did not finish within 3 s"));
+      [&](const std::string& first, const std::string& second) {
+        EXPECT_THAT(first + second, Mentions("did not finish within " + seconds + " s"));
       });
 }
 
@@ -86,7 +88,26 @@ TEST_P(Failures, ARankThatFailsHalfWayHarmsNoMemoryOnItsPeers) {
     std::ignore = experts.Dispatch(token, ids, one, r.call);
     EXPECT_EQ(r.ReadOne(one), 1);
     Await([&] { return !r.session->Step(r.call.stream).ok(); });
-    EXPECT_THAT(ErrorOf(r.session->Step(r.call.stream)), Mentions("rank 1 exited"));
+    // NCCL may report the lost connection before the agent has named the rank.
+    Await([&] { return ErrorOf(r.session->Step(r.call.stream)).ends_with("rank 1 exited"); });
+  });
+}
+
+TEST_P(Failures, AnAllocatorThatThrowsGivesAnError) {
+  struct Throwing final : Allocator {
+    Result<Buffer> Allocate(size_t /*bytes*/, Stream /*stream*/) override {
+      throw std::runtime_error("out of memory");
+    }
+  };
+  Run(1, [&](Rank& r) {
+    const ExpertParallel experts = r.Experts({.num_experts = 1});
+    const Tensor one = r.Upload({1}, DType::kFloat32);
+    const Tensor id = r.Upload({0}, DType::kInt32);
+    Throwing throwing;
+    const CallOptions call = {r.call.stream, &throwing};
+    EXPECT_THAT(ErrorOf(experts.Dispatch(one, id, one, call)), Mentions("out of memory"));
+    EXPECT_THAT(ErrorOf(experts.StartDispatch(one, id, one, call).Wait()),
+                Mentions("out of memory"));
   });
 }
 

@@ -61,6 +61,39 @@ TEST_F(Graphs, EachReplayReportsItsLossAndRaisesItsOverflow) {
   });
 }
 
+// The aborted all-gather leaves counts that look like a mismatch, which must not take the blame.
+TEST_F(Graphs, AReplayThatWaitsForADeadPeerEndsWithItsName) {
+  Run(2, [](Rank& r) {
+    const ExpertParallel experts = r.Experts({.num_experts = 2, .max_tokens = 1, .capacity = 2});
+    const Tensor one = r.Upload({1}, kFloat);
+    const Tensor id = r.Upload({0}, DType::kInt32);
+    const Graph graph(r.call.stream, [&] { Must(experts.Dispatch(one, id, one, r.call)); });
+    if (r.rank == 1) return void(r.Hear("told"));
+    graph.Launch();
+    r.page.failure.Write(FailureText::From("rank 1 was killed"));
+    r.Finish();
+    EXPECT_THAT(ErrorOf(r.session->Step(r.call.stream)), Mentions("rank 1 was killed"));
+    EXPECT_THAT(ErrorOf(r.session->Health()), Mentions("rank 1 was killed"));
+    r.Tell("told");
+  });
+}
+
+TEST_F(Graphs, AGroupMayGoBeforeItsGraph) {
+  Run(2, [](Rank& r) {
+    std::optional<Group> group =
+        Must(Group::Create(r.store, {.rank = r.rank,
+                                     .size = 2,
+                                     .device = DeviceKind::kCuda,
+                                     .device_index = r.session->device_index()}));
+    const Tensor one = r.Upload({1}, kFloat);
+    const Graph graph(r.call.stream, [&] { Must(group->AllReduce(one.data<float>(), 1, r.call)); });
+    graph.Launch();
+    EXPECT_EQ(r.ReadOne(one), 2);
+    group.reset();
+    EXPECT_EQ(r.ReadOne(Must(AggregateLoss(r.world, one, 1, {}, r.call)).value()), 2);
+  });
+}
+
 TEST_F(Graphs, CapturedOpsAreNeitherNotedNorTimedButAReplayIsARegion) {
   Run(1, [](Rank& r) {
     const Tensor mean = r.Upload({1}, kFloat);

@@ -25,6 +25,10 @@ int Variable(const char* name) {
   return static_cast<int>(ParseInt(value != nullptr ? value : "").value_or(0));
 }
 
+void SetDefaults(std::initializer_list<std::pair<const char*, const char*>> variables) {
+  for (const auto& [name, value] : variables) setenv(name, value, /*overwrite=*/0);
+}
+
 void RunRank(const FakeAgent& agent, int index, const std::function<void(Rank&)>& body) {
   Session session = Must(Session::Init({.agent = agent.ContactFor(index)}));
   const Group world = Must(session.GetGroup("world"));
@@ -40,10 +44,23 @@ std::string NameThisRun() {
   return StrCat(name, ".", counts[name]++);
 }
 
+// NCCL refuses two ranks on one GPU of one host. Its kernels must then take turns, so each gets few
+// blocks.
+void PoseAsOwnHost(int rank) {
+  setenv("NCCL_HOSTID", StrCat("muster-test-", rank).c_str(), /*overwrite=*/1);
+  SetDefaults({{"NCCL_P2P_DISABLE", "1"},
+               {"NCCL_SHM_DISABLE", "1"},
+               {"NCCL_NVLS_ENABLE", "0"},
+               {"NCCL_MNNVL_ENABLE", "0"},
+               {"NCCL_MAX_CTAS", "2"}});
+}
+
 void RunAsOneProcess(DeviceKind device, const LayoutSpec& layout, int num_processes,
                      const std::function<void(Rank&)>& body) {
+  if (layout.world == 1) GTEST_SKIP() << "has one rank, so it is left to a run in one process";
   if (layout.world > num_processes) GTEST_SKIP() << "needs " << layout.world << " processes";
   const int rank = Variable("MUSTER_TEST_RANK");
+  PoseAsOwnHost(rank);
   FileStore store(std::filesystem::path(std::getenv("MUSTER_TEST_STORE")) / NameThisRun());
   if (rank >= layout.world) return;
   // This process may be far ahead, since it had no part in smaller runs.
@@ -96,11 +113,17 @@ std::vector<DeviceKind> AvailableDevices() {
 #endif
 }
 
-std::string NameOfDevice(const ::testing::TestParamInfo<DeviceKind>& info) {
+bool IsRealGpu([[maybe_unused]] DeviceKind device) {
 #ifdef MUSTER_SIMULATED_GPU
-  if (info.param == DeviceKind::kCuda) return "simulated_gpu";
+  return false;
+#else
+  return device == DeviceKind::kCuda;
 #endif
-  return info.param == DeviceKind::kCpu ? "cpu" : "gpu";
+}
+
+std::string NameOfDevice(const ::testing::TestParamInfo<DeviceKind>& info) {
+  if (info.param == DeviceKind::kCpu) return "cpu";
+  return IsRealGpu(info.param) ? "gpu" : "simulated_gpu";
 }
 
 void RunRanks(DeviceKind device, const LayoutSpec& layout, const std::function<void(Rank&)>& body) {
@@ -108,7 +131,13 @@ void RunRanks(DeviceKind device, const LayoutSpec& layout, const std::function<v
   setenv("MUSTER_OP_TIMEOUT", "40", /*overwrite=*/0);
   // NCCL would let ranks in one process reach into each other's memory pools, which are private.
   setenv("NCCL_P2P_DIRECT_DISABLE", "1", /*overwrite=*/1);
-  if (const int processes = Variable("MUSTER_TEST_PROCESSES"); processes > 0 && layout.world > 1) {
+  // NCCL stays on loopback.
+  setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/1);
+  SetDefaults({{"NCCL_NET", "Socket"},
+               {"NCCL_IB_DISABLE", "1"},
+               {"NCCL_NET_PLUGIN", "none"},
+               {"NCCL_RAS_ENABLE", "0"}});
+  if (const int processes = Variable("MUSTER_TEST_PROCESSES"); processes > 0) {
     return RunAsOneProcess(device, layout, processes, body);
   }
   if (device == DeviceKind::kCuda && NumGpus() < layout.world) {

@@ -44,6 +44,7 @@ class Rank : public Workbench {
 
 // The devices that this build and this machine have.
 std::vector<DeviceKind> AvailableDevices();
+bool IsRealGpu(DeviceKind device);
 std::string NameOfDevice(const ::testing::TestParamInfo<DeviceKind>& info);
 
 // Skips the test if there are too few real GPUs, or processes.

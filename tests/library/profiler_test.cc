@@ -67,6 +67,47 @@ TEST_P(Profiler, ALabelAnAliasOrTheCallItselfSelects) {
   });
 }
 
+TEST_P(Profiler, ARegionDescribedInAdvanceIsTheSameRegion) {
+  Run(2, [](Rank& r) {
+    const RegionKind kind = r.session->Describe("all_gather", "layer3", &r.world);
+    Select(r, Listing({"layer3"}));
+    std::ignore = r.session->Timed(kind, 64, r.call);
+    Region(r, "all_gather", {.bytes = 64, .label = "layer3", .group = &r.world});
+    const std::vector<TimingRecord> records = Finish(r);
+    ASSERT_EQ(records.size(), 2);
+    for (const uint64_t i : {0, 1}) {
+      for (const OpIdentity& identity :
+           {records[i].identity, r.page.notes[i].Read().value_or(OpNote{}).identity}) {
+        EXPECT_EQ(r.page.names[identity.op].view(), "all_gather");
+        EXPECT_EQ(r.page.names[identity.label].view(), "layer3");
+        EXPECT_EQ(r.page.names[identity.group].view(), "world");
+        EXPECT_EQ(identity.group_size, 2);
+      }
+      EXPECT_EQ(records[i].bytes, 64);
+    }
+  });
+}
+
+TEST_P(Profiler, NamesThatDifferInOneByteAreToldApart) {
+  Run(1, [](Rank& r) {
+    std::vector<std::string> names;
+    for (const size_t size : {1, 2, 3, 4, 7, 8, 9, 16, 17, 25, 64}) {
+      names.emplace_back(size, 'a');
+      for (size_t i = 0; i < size; ++i) names.emplace_back(size, 'a')[i] = 'b';
+    }
+    Select(r, Listing({}));
+    for (int pass = 0; pass < 2; ++pass) {
+      for (const std::string& name : names) Region(r, name);
+    }
+    const std::vector<TimingRecord> records = Finish(r);
+    ASSERT_EQ(records.size(), 2 * names.size());
+    for (size_t i = 0; i < records.size(); ++i) {
+      EXPECT_EQ(r.page.names[records[i].identity.op].view(), names[i % names.size()]);
+      EXPECT_EQ(records[i].identity.op, records[i % names.size()].identity.op);
+    }
+  });
+}
+
 TEST_P(Profiler, FourOpsOfTenMillisecondsGiveFourRecords) {
   Run(1, [](Rank& r) {
     Select(r, Listing({}));

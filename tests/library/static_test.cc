@@ -107,11 +107,12 @@ TEST_P(Static, BadArgumentsAreRefusedBeforeAnythingIsSent) {
 // The CPU sees the counts in time. The GPU has queued its messages by then.
 TEST_P(Static, RanksThatDisagreeAreNamedOnEveryRank) {
   Run(2, [](Rank& r) {
-    const ExpertParallel experts =
-        r.Experts({.num_experts = 2, .max_tokens = 1, .capacity = 2, .overflow = Overflow::kDrop});
+    const ExpertParallel experts = r.Experts({.num_experts = 2, .max_tokens = 1, .capacity = 2});
+    Must(Send(r, experts, {7}));  // A lesser fault that is still waiting does not hide it.
     Status error = Send(r, experts, {0}, r.rank == 0 ? DType::kBFloat16 : DType::kFloat16).status();
     if (GetParam() == DeviceKind::kCuda) {
-      Await([&] { return !(error = r.session->Step(r.call.stream)).ok(); });
+      r.Finish();
+      error = r.session->Step(r.call.stream);
       r.Tell("raised/" + std::to_string(r.rank));
       r.Hear("raised/" + std::to_string(1 - r.rank));
     } else {

@@ -26,6 +26,7 @@ class Trainer : public OnEachDevice {
   static void ExpectTheLossesOfOneRank(const LayoutSpec& layout) {
     std::vector<float> wanted;
     RunRanks(AvailableDevices()[0], {}, [&](Rank& r) { wanted = LossesOf(r); });
+    if (IsSkipped()) return;
     ASSERT_EQ(wanted.size(), 2);
     EXPECT_LT(wanted[1], wanted[0]);
     RunRanks(GetParam(), layout, [&](Rank& r) {

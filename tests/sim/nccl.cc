@@ -65,8 +65,9 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   bool gone = false;
   ncclResult_t error = ncclSuccess;
   QueuePosition latest;
-  std::shared_ptr<char> in_graphs =
-      std::make_shared<char>();  // Each captured operation has a copy.
+  // Each captured operation has a copy.
+  std::shared_ptr<char> in_graphs = std::make_shared<char>();
+  bool was_captured = false;
 };
 
 namespace {
@@ -198,6 +199,7 @@ ncclResult_t SubmitParts(std::vector<Part> parts, cudaStream_t handle) {
   CUstream_st& stream = StreamOf(handle);
   Require(stream.device == comm.device, "a communicator is given another device's stream");
   ++ThreadCounters().collectives;
+  comm.was_captured |= stream.capture != nullptr;
   return Begin(comm, [&comm, &stream, capture = stream.capture, parts = std::move(parts)] {
     Require(stream.capture == capture, "a capture begins or ends while a call is in progress");
     Submit(stream, [parts, held = comm.in_graphs](CUstream_st& on) { QueueParts(parts, on); });
@@ -232,7 +234,20 @@ ncclResult_t Add(const Part& part, cudaStream_t stream) {
   return ncclSuccess;
 }
 
-void Abort(const std::vector<ncclComm*>& comms) {
+// NCCL frees a communicator only once no graph holds any of its operations.
+void OutliveGraphs(Lock& lock, const ncclComm& comm) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(60);
+  while (comm.in_graphs.use_count() > 1) {
+    Require(std::chrono::steady_clock::now() < deadline,
+            "freeing a communicator waits for a graph that is never destroyed");
+    lock.unlock();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    lock.lock();
+    AdvanceDevice(comm.device);
+  }
+}
+
+void Abort(Lock& lock, const std::vector<ncclComm*>& comms) {
   for (ncclComm* comm : comms) {
     Require(!comm->gone, "a communicator is used after it was freed");
     Require(!comm->blocking, "a blocking communicator cannot be aborted");
@@ -251,6 +266,7 @@ void Abort(const std::vector<ncclComm*>& comms) {
               "an abort would wait for another communicator's kernel, which may never end");
     }
   }
+  for (const ncclComm* comm : comms) OutliveGraphs(lock, *comm);
 }
 
 size_t BytesOf(size_t count, ncclDataType_t type) {
@@ -339,26 +355,26 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   comm->finalized = true;
   return Begin(*comm, [comm] {
     AdvanceDevice(comm->device);
-    return comm->num_unfinished == 0;
+    return comm->num_unfinished == 0 && comm->in_graphs.use_count() == 1;
   });
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-  const Lock lock = LockMachine();
-  Require(!comm->gone && (comm->finalized || comm->blocking) && !comm->in_progress,
+  Lock lock = LockMachine();
+  const bool may_block = comm->blocking || comm->was_captured;
+  Require(!comm->gone && (comm->finalized || may_block) && !comm->in_progress,
           "ncclCommDestroy may block unless ncclCommFinalize has finished");
-  Require(comm->in_graphs.use_count() == 1,
-          "ncclCommDestroy would wait for a graph to be destroyed");
+  OutliveGraphs(lock, *comm);
   comm->gone = true;
   return ncclSuccess;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  const Lock lock = LockMachine();
+  Lock lock = LockMachine();
   if (open_group) {
     open_group->aborted.push_back(comm);
   } else {
-    Abort({comm});
+    Abort(lock, {comm});
   }
   return ncclSuccess;
 }
@@ -372,12 +388,12 @@ ncclResult_t ncclGroupStart() {
 }
 
 ncclResult_t ncclGroupEnd() {
-  const Lock lock = LockMachine();
+  Lock lock = LockMachine();
   if (!open_group) return ncclInvalidUsage;
   OpenGroup group = std::move(*open_group);
   open_group.reset();
   --State().open_groups;
-  Abort(group.aborted);
+  Abort(lock, group.aborted);
   return group.parts.empty() ? ncclSuccess : SubmitParts(std::move(group.parts), group.stream);
 }
 

@@ -3,10 +3,11 @@
 #include <cstring>
 #include <set>
 
-#include "kernels/cuda/cuda_status.h"
+#include "kernels/cuda/capture.h"
 #include "worker/comm/communicator.h"
 #include "worker/comm/deadline.h"
 #include "worker/comm/nccl_api.h"
+#include "worker/comm/nccl_release.h"
 
 namespace muster::internal {
 namespace {
@@ -43,13 +44,14 @@ class NcclCommunicator final : public Communicator {
     const auto finalize = [&] {
       return comm_ != nullptr ? api_->ncclCommFinalize(comm_) : ncclSuccess;
     };
-    if (!Issue(finalize, kFinalizeTimeout).ok()) return;
+    // Finalizing, too, lasts as long as the graphs do.
+    if (!was_captured_ && !Issue(finalize, kFinalizeTimeout).ok()) return;
     std::unique_lock lock(nccl_mutex);
-    ncclComm_t idle = std::exchange(comm_, nullptr);
-    // Destroying waits for the whole GPU, so it must stay possible to abort a group that hangs
-    // there.
+    ncclComm_t comm = std::exchange(comm_, nullptr);
+    // Destroying waits for the whole GPU, where another group may hang and need aborting.
     lock.unlock();
-    if (idle != nullptr) api_->ncclCommDestroy(idle);
+    if (comm == nullptr) return;
+    ReleaseCommunicators(was_captured_, [api = api_, comm] { api->ncclCommDestroy(comm); });
   }
 
   Status Connect(Store& store) override {
@@ -61,19 +63,21 @@ class NcclCommunicator final : public Communicator {
 #if NCCL_VERSION_CODE >= NCCL_VERSION(2, 27, 3)
     config.commName = membership_.name.c_str();  // NCCL keeps the pointer.
 #endif
-    return Issue([&] {
+    const auto init = [&] {
       return api_->ncclCommInitRankConfig(&comm_, membership_.size(), id, membership_.rank,
                                           &config);
-    });
+    };
+    return Issue(init, membership_.timeout);
   }
 
   Status AllGather(const void* in, void* out, size_t bytes, Stream stream) override {
-    return Issue(
-        [&] { return api_->ncclAllGather(in, out, bytes, ncclInt8, comm_, AsCuda(stream)); });
+    return Enqueue(stream, [&] {
+      return api_->ncclAllGather(in, out, bytes, ncclInt8, comm_, AsCuda(stream));
+    });
   }
 
   Status AllReduce(float* values, size_t count, Stream stream) override {
-    return Issue([&] {
+    return Enqueue(stream, [&] {
       return api_->ncclAllReduce(values, values, count, ncclFloat32, ncclSum, comm_,
                                  AsCuda(stream));
     });
@@ -81,7 +85,7 @@ class NcclCommunicator final : public Communicator {
 
   Status Exchange(std::span<const Transfer> sends, std::span<const Transfer> receives,
                   Stream stream) override {
-    return Issue([&] {
+    return Enqueue(stream, [&] {
       // An error inside the group comes out of ncclGroupEnd, which must be called in any case.
       api_->ncclGroupStart();
       for (const auto& [peer, data, bytes] : sends) {
@@ -150,7 +154,8 @@ class NcclCommunicator final : public Communicator {
   }
 
   template <typename Function>
-  Status Issue(Function function) {
+  Status Enqueue(Stream stream, Function function) {
+    if (CaptureOf(stream)) was_captured_ = true;
     return Issue(function, membership_.timeout);
   }
 
@@ -159,19 +164,26 @@ class NcclCommunicator final : public Communicator {
   void Interrupt() override {
     const std::lock_guard lock(nccl_mutex);
     if (comm_ == nullptr) return;
-    api_->ncclGroupStart();
+    std::vector<ncclComm_t> comms;
+    bool were_captured = false;
     for (NcclCommunicator* each : AllCommunicators()) {
       if (each->device_index_ != device_index_ || each->comm_ == nullptr) continue;
       each->SetError(error());
-      api_->ncclCommAbort(std::exchange(each->comm_, nullptr));
+      comms.push_back(std::exchange(each->comm_, nullptr));
+      were_captured |= each->was_captured_;
     }
-    api_->ncclGroupEnd();
+    ReleaseCommunicators(were_captured, [api = api_, comms] {
+      api->ncclGroupStart();
+      for (ncclComm_t comm : comms) api->ncclCommAbort(comm);
+      api->ncclGroupEnd();
+    });
   }
 
   const Membership membership_;
   const int device_index_;
   const NcclApi* api_ = nullptr;
   ncclComm_t comm_ = nullptr;  // Guarded by nccl_mutex. Null before Connect and after an abort.
+  std::atomic<bool> was_captured_ = false;
 };
 
 }  // namespace

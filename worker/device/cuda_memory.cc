@@ -4,7 +4,7 @@
 #include <mutex>
 #include <vector>
 
-#include "kernels/cuda/cuda_status.h"
+#include "kernels/cuda/capture.h"
 
 namespace muster::internal {
 namespace {
@@ -37,19 +37,6 @@ Result<void*> AllocateWith(size_t bytes, Call call) {
 }
 
 }  // namespace
-
-std::optional<Capture> CaptureOf(Stream stream) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  Capture capture = {};
-  // It fails for the default stream while another is captured, and the default stream never is.
-  if (stream == nullptr ||
-      cudaStreamGetCaptureInfo(AsCuda(stream), &status, &capture.id, &capture.graph) !=
-          cudaSuccess ||
-      status == cudaStreamCaptureStatusNone) {
-    return std::nullopt;
-  }
-  return capture;
-}
 
 // Graph memory nodes are no help here. A graph whose outputs are such nodes cannot be launched
 // twice without a special flag, and NCCL looks its buffers up while they are still unmapped.

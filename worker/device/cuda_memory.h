@@ -1,21 +1,12 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 
 #include <cuda_runtime_api.h>
 
 #include <muster/tensor.h>
 
 namespace muster::internal {
-
-// A graph that a stream's work is going into.
-struct Capture {
-  unsigned long long id;
-  cudaGraph_t graph;
-};
-
-std::optional<Capture> CaptureOf(Stream stream);
 
 // The GPU's default allocator: a stream-ordered pool, and memory for graphs. Thread-safe.
 //

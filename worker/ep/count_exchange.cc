@@ -163,7 +163,7 @@ Result<Routing> CountExchange::FinishStatic(const Operation& op, Counted counted
   PlanState& plan = counted.routing.plan;
   MUSTER_ASSIGN_OR_RETURN(plan.num_dropped, op.AbortIfFailed(op.NewTensor(DType::kInt64, 2)));
   kernels::ReportFaults report = {
-      judge, {}, plan.num_dropped.data<kernels::Dropped>(), op.group().runtime().faults().flag()};
+      judge, {}, plan.num_dropped.data<kernels::Dropped>(), op.group().runtime().faults().flags()};
   options_.name.copy(report.layer.text, sizeof(report.layer.text));
   MUSTER_RETURN_IF_ERROR(op.AbortIfFailed(op.ForEach(1, report)));
 

@@ -21,6 +21,11 @@ std::string DescribeFirst(const Arguments& arguments, kernels::Flaw flaw) {
   return StrCat("expert_ids[", slots.first / top_k, ", ", slots.first % top_k, "] is ", slots.id);
 }
 
+Status Read(kernels::FaultFlag& flag) {
+  if (std::atomic_ref(flag.raised) == 0) return {};
+  return ErrorFor(flag.fault, {flag.layer.text, strnlen(flag.layer.text, sizeof(flag.layer))});
+}
+
 }  // namespace
 
 std::string NameDispatch(std::string_view layer, int job_rank) {
@@ -45,20 +50,14 @@ Status ErrorFor(const Fault& fault, std::string_view layer) {
   }
 }
 
-FaultInbox::FaultInbox(Buffer flag) : flag_(std::move(flag)) { *this->flag() = {}; }
+FaultInbox::FaultInbox(Buffer memory) : memory_(std::move(memory)) { *flags() = {}; }
 
-Status FaultInbox::Take() { return Read(/*only_fatal=*/false); }
-Status FaultInbox::Fatal() { return Read(/*only_fatal=*/true); }
+Status FaultInbox::Fatal() const { return Read(flags()->fatal); }
 
-Status FaultInbox::Read(bool only_fatal) {
+Status FaultInbox::Take() {
   const std::lock_guard lock(mutex_);
-  const std::atomic_ref raised(flag()->raised);
-  if (raised == 0) return {};
-  const bool fatal = flag()->fault.kind == Fault::kMismatch;
-  if (only_fatal && !fatal) return {};
-  const auto& layer = flag()->layer.text;
-  Status error = ErrorFor(flag()->fault, {layer, strnlen(layer, sizeof(layer))});
-  if (!fatal) raised = 0;
+  Status error = Read(flags()->passing);
+  if (!error.ok()) std::atomic_ref(flags()->passing.raised) = 0;
   return error;
 }
 

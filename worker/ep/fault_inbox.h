@@ -13,24 +13,22 @@ std::string NameDispatch(std::string_view layer, int job_rank);
 // Names the rank and the value.
 Status ErrorFor(const kernels::Fault& fault, std::string_view layer);
 
-// The host's side of the flag that a worker's static dispatches raise. It holds one fault at a
-// time, and reading it never waits for the device. Thread-safe.
+// The host's side of the flags that a worker's static dispatches raise. Reading them never waits
+// for the device. Thread-safe.
 class FaultInbox {
  public:
-  // `flag` is pinned memory for a FaultFlag.
-  explicit FaultInbox(Buffer flag);
+  // `memory` is pinned, for FaultFlags.
+  explicit FaultInbox(Buffer memory);
 
-  kernels::FaultFlag* flag() const { return static_cast<kernels::FaultFlag*>(flag_.get()); }
+  kernels::FaultFlags* flags() const { return static_cast<kernels::FaultFlags*>(memory_.get()); }
 
-  // The fault, if there is one. It lowers the flag, unless the fault is fatal.
+  // A fault that leaves the group's messages unmatched, so that it must be aborted.
+  Status Fatal() const;
+  // The first other fault since this was last called.
   Status Take();
-  // Only a fault that leaves the group's messages unmatched, so that it must be aborted.
-  Status Fatal();
 
  private:
-  Status Read(bool only_fatal);
-
-  Buffer flag_;
+  Buffer memory_;
   std::mutex mutex_;
 };
 

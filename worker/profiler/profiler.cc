@@ -10,15 +10,16 @@ Profiler::Profiler(Page& page, Device& device, std::unique_ptr<StepClock> steps)
   FollowSelection(Clock::now());
 }
 
-NameId Profiler::Intern(std::string_view name) {
-  if (const std::optional<NameId> id = names_.Find(name)) return *id;
-  if (names_.full()) return kOverflowId;
-  const std::lock_guard lock(mutex_);
-  if (!names_.Find(name) && !names_.full()) {
-    gate_.AddName(Name::From(name).view());  // Before any thread can find the id.
-    names_.Add(name);
+NameId Profiler::InternSlowly(std::string_view name) {
+  if (names_.Find(name) == NameTable::kAbsent && !names_.full()) {
+    const std::lock_guard lock(mutex_);
+    if (names_.Find(name) == NameTable::kAbsent && !names_.full()) {
+      gate_.AddName(name);  // Before any thread can find the id.
+      names_.Add(name);
+    }
   }
-  return names_.Find(name).value_or(kOverflowId);
+  const int id = names_.Find(name);
+  return id != NameTable::kAbsent ? id : kOverflowId;
 }
 
 Status Profiler::EndStep(int64_t completed_steps, Stream stream) {

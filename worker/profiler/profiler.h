@@ -1,7 +1,6 @@
 #pragma once
 
 #include <mutex>
-#include <optional>
 
 #include "common/ops.h"
 #include "worker/profiler/name_table.h"
@@ -19,14 +18,18 @@ class Profiler {
 
   static NameId IdOf(Op op) { return kFirstOpId + static_cast<NameId>(op); }
   // Takes a lock only the first time that it sees `name`.
-  NameId Intern(std::string_view name);
+  [[gnu::always_inline]] NameId Intern(std::string_view name) {
+    const int id = names_.Find(name);
+    return id != NameTable::kAbsent ? id : InternSlowly(NameTable::Cut(name));
+  }
 
   // Unless the op is selected, this takes no clock reading, event, lock or allocation.
-  Region Begin(const OpIdentity& identity, uint64_t sequence, uint64_t bytes, bool asked_for,
-               Stream stream) {
+  [[gnu::always_inline]] Region Begin(const OpIdentity& identity, uint64_t sequence, uint64_t bytes,
+                                      bool asked_for, Stream stream) {
     const int64_t now_at = step();
     const uint64_t position = page_.num_notes.fetch_add(1, std::memory_order_relaxed);
-    page_.notes[position % page_.notes.size()].Write({identity, now_at, sequence, bytes});
+    page_.notes[position % page_.notes.size()].WriteWords(
+        OpNote{identity, now_at, sequence, bytes}.ToWords());
     if (!gate_.Selects(identity, asked_for)) return {};
     return timer_.Begin({identity, now_at, bytes}, stream);
   }
@@ -45,6 +48,7 @@ class Profiler {
   static constexpr NameId kOverflowId = 1;  // Stands for every name that the table has no room for.
   static constexpr NameId kFirstOpId = 2;
 
+  NameId InternSlowly(std::string_view name);
   // Applies a new selection if it is due, and tells the page. Needs the lock.
   void FollowSelection(Clock::time_point now);
 

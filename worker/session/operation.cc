@@ -5,6 +5,19 @@
 #include "worker/session/overlap.h"
 
 namespace muster::internal {
+namespace {
+
+// An exception would leave a collective half done, and its peers waiting.
+Result<Buffer> AllocateFrom(Allocator& allocator, size_t bytes, Stream stream) {
+  try {
+    return allocator.Allocate(bytes, stream);
+  } catch (const std::exception& thrown) {
+    return Error(StatusCode::kResourceExhausted, "the allocator failed for ", bytes,
+                 " bytes: ", thrown.what());
+  }
+}
+
+}  // namespace
 
 Status CheckView(std::string_view name, const TensorView& view) {
   constexpr int64_t kMaxElements = int64_t{1} << 48;
@@ -58,7 +71,7 @@ Region Operation::Begin(Op op, uint64_t bytes, NameId label) const {
 Result<Buffer> Operation::NewBuffer(size_t bytes) const {
   if (bytes == 0) return Buffer();
   Allocator& allocator = call_.allocator != nullptr ? *call_.allocator : device();
-  MUSTER_ASSIGN_OR_RETURN(Buffer buffer, allocator.Allocate(bytes, call_.stream));
+  MUSTER_ASSIGN_OR_RETURN(Buffer buffer, AllocateFrom(allocator, bytes, call_.stream));
   if (buffer == nullptr) {
     return Error(StatusCode::kResourceExhausted, "the allocator gave null for ", bytes, " bytes");
   }

@@ -11,6 +11,7 @@ namespace {
 
 constexpr std::chrono::milliseconds kBeatInterval(10);
 constexpr std::chrono::seconds kCauseWait(2);
+constexpr std::chrono::milliseconds kPeerGrace(500);
 
 Result<std::chrono::milliseconds> OpTimeoutFromEnvironment() {
   const char* variable = std::getenv("MUSTER_OP_TIMEOUT");
@@ -32,8 +33,8 @@ Result<std::shared_ptr<Runtime>> Runtime::Create(DeviceKind kind, int device_ind
                                                  std::optional<ipc::SharedPage> page) {
   MUSTER_ASSIGN_OR_RETURN(const auto op_timeout, OpTimeoutFromEnvironment());
   MUSTER_ASSIGN_OR_RETURN(auto device, Device::Open(kind, device_index));
-  MUSTER_ASSIGN_OR_RETURN(Buffer flag, device->AllocatePinned(sizeof(kernels::FaultFlag)));
-  auto runtime = MakeProcessBound<Runtime>(std::move(device), std::move(flag), op_timeout);
+  MUSTER_ASSIGN_OR_RETURN(Buffer flags, device->AllocatePinned(sizeof(kernels::FaultFlags)));
+  auto runtime = MakeProcessBound<Runtime>(std::move(device), std::move(flags), op_timeout);
   if (page) {
     MUSTER_ASSIGN_OR_RETURN(auto steps, StepClock::Create(**page, runtime->device()));
     runtime->profiler_ = std::make_unique<Profiler>(**page, runtime->device(), std::move(steps));
@@ -67,10 +68,28 @@ Status Runtime::Explain(const Status& error) const {
 }
 
 Status Runtime::Health() {
-  std::unique_lock lock(mutex_);  // An abort that is under way has its cause on record after this.
-  lock.unlock();
+  const Status passing = faults_.Take();
+  LookForFailure();
   MUSTER_RETURN_IF_ERROR(Explain(failure()));
-  return faults_.Take();
+  return passing;
+}
+
+std::vector<std::shared_ptr<Communicator>> Runtime::Communicators() {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::shared_ptr<Communicator>> alive;
+  for (const auto& watched : communicators_) {
+    if (auto communicator = watched.lock()) alive.push_back(std::move(communicator));
+  }
+  return alive;
+}
+
+// Work that was queued on a failed communicator leaves garbage behind, so no step may pass. That
+// garbage can look like a fault, but the communicator has its error before any of it is there.
+void Runtime::LookForFailure() {
+  if (!device_->is_async()) return;
+  const Status fatal = faults_.Fatal();
+  for (const auto& communicator : Communicators()) failure_.Set(communicator->error());
+  failure_.Set(fatal);
 }
 
 void Runtime::Flush() {
@@ -104,15 +123,16 @@ void Runtime::RunInBackground(const std::stop_token& stop) {
 
 void Runtime::Tend() {
   failure_.Set(JobFailure());
-  const std::lock_guard lock(mutex_);
-  failure_.Set(faults_.Fatal());
-  for (const auto& watched : communicators_) {
-    const std::shared_ptr<Communicator> communicator = watched.lock();
-    if (communicator == nullptr) continue;
-    communicator->Poll();
-    // Work that was queued on a failed communicator has left garbage behind, so no step may pass.
-    if (device_->is_async()) failure_.Set(communicator->error());
-    if (!failure().ok() && communicator->error().ok()) std::ignore = communicator->Abort(failure());
+  LookForFailure();
+  const std::vector<std::shared_ptr<Communicator>> communicators = Communicators();
+  for (const auto& communicator : communicators) communicator->Poll();
+  LookForFailure();
+  const bool is_mismatch = failure().code() == StatusCode::kInvalidArgument;
+  for (const auto& communicator : communicators) {
+    if (failure().ok() || !communicator->error().ok()) continue;
+    // The peers are about to find a mismatch too, which tells them more than a broken connection.
+    if (is_mismatch) std::this_thread::sleep_for(kPeerGrace);
+    std::ignore = communicator->Abort(failure());
   }
   // What the device finishes after an abort has no true time and no true loss.
   if (page_ && failure().ok()) failure_.Set(profiler_->Poll(op_timeout_));

@@ -19,8 +19,8 @@ class Runtime {
  public:
   static Result<std::shared_ptr<Runtime>> Create(DeviceKind kind, int device_index,
                                                  std::optional<ipc::SharedPage> page);
-  Runtime(std::unique_ptr<Device> device, Buffer fault_flag, std::chrono::milliseconds op_timeout)
-      : device_(std::move(device)), faults_(std::move(fault_flag)), op_timeout_(op_timeout) {}
+  Runtime(std::unique_ptr<Device> device, Buffer fault_flags, std::chrono::milliseconds op_timeout)
+      : device_(std::move(device)), faults_(std::move(fault_flags)), op_timeout_(op_timeout) {}
   ~Runtime();
 
   Device& device() const { return *device_; }
@@ -44,6 +44,8 @@ class Runtime {
   void Flush();
 
  private:
+  std::vector<std::shared_ptr<Communicator>> Communicators();
+  void LookForFailure();
   Status JobFailure() const;
   void RunInBackground(const std::stop_token& stop);
   void Tend();

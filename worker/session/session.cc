@@ -21,12 +21,27 @@ struct Session::State {
   }
 
   int Coordinate(Axis axis) const { return layout.Coordinate(welcome.rank, axis); }
-  internal::Profiler& profiler() const { return *runtime->profiler(); }
+
+  [[gnu::always_inline]] OpIdentity Identify(std::string_view name, std::string_view label,
+                                             const Group* group) const {
+    const NameId op = profiler.Intern(name.empty() ? "(unnamed)" : name);
+    const NameId label_id = label.empty() ? 0 : profiler.Intern(label);
+    // A group made outside the session has no name on the page.
+    return group != nullptr ? group->state().Identify(op, label_id) : OpIdentity{op, label_id};
+  }
+
+  [[gnu::always_inline]] Region Begin(const OpIdentity& identity, uint64_t bytes, bool asked_for,
+                                      Stream stream) const {
+    if (is_async && runtime->device().IsCapturing(stream)) return {};
+    return profiler.Begin(identity, /*sequence=*/0, bytes, asked_for, stream);
+  }
 
   AgentClient agent;
   const ipc::Welcome welcome;
   const Layout layout;
   const std::shared_ptr<internal::Runtime> runtime;
+  internal::Profiler& profiler = *runtime->profiler();
+  const bool is_async = runtime->device().is_async();
   const pid_t owner = getpid();
 
   std::mutex mutex;
@@ -54,7 +69,7 @@ Result<Session> Session::Init(const SessionOptions& options) {
   for (const std::string& name : options.groups) {
     MUSTER_RETURN_IF_ERROR(session.GetGroup(name).status());
   }
-  session.state_->profiler().steps().Start(internal::Clock::now());
+  session.state_->profiler.steps().Start(internal::Clock::now());
   return session;
 }
 
@@ -103,15 +118,18 @@ Result<Group> Session::GetGroup(std::string_view name) {
 }
 
 Region Session::Timed(std::string_view name, const RegionOptions& options) {
-  const internal::Device& device = state_->runtime->device();
-  if (device.is_async() && device.IsCapturing(options.stream)) return {};
-  internal::Profiler& profiler = state_->profiler();
-  const NameId op = profiler.Intern(name.empty() ? "(unnamed)" : name);
-  const NameId label = options.label.empty() ? 0 : profiler.Intern(options.label);
-  // A group made outside the session has no name on the page.
-  const OpIdentity identity =
-      options.group != nullptr ? options.group->state().Identify(op, label) : OpIdentity{op, label};
-  return profiler.Begin(identity, /*sequence=*/0, options.bytes, options.profile, options.stream);
+  return state_->Begin(state_->Identify(name, options.label, options.group), options.bytes,
+                       options.profile, options.stream);
+}
+
+RegionKind Session::Describe(std::string_view name, std::string_view label, const Group* group) {
+  const OpIdentity identity = state_->Identify(name, label, group);
+  return {identity.op, identity.label, identity.group, identity.group_size};
+}
+
+Region Session::Timed(const RegionKind& kind, uint64_t bytes, const CallOptions& call) {
+  return state_->Begin({kind.op_, kind.label_, kind.group_, kind.group_size_}, bytes, call.profile,
+                       call.stream);
 }
 
 Status Session::Step(Stream stream) { return StepTo(step() + 1, stream); }
@@ -126,12 +144,12 @@ Status Session::StepTo(int64_t completed_steps, Stream stream) {
   if (runtime.device().IsCapturing(stream)) {
     return FailedPrecondition("Step cannot be captured in a CUDA graph; call it after each replay");
   }
-  MUSTER_RETURN_IF_ERROR(state_->profiler().EndStep(completed_steps, stream));
-  return runtime.faults().Take();
+  MUSTER_RETURN_IF_ERROR(state_->profiler.EndStep(completed_steps, stream));
+  return runtime.Health();
 }
 
 Status Session::Health() const { return state_->runtime->Health(); }
 
-int64_t Session::step() const { return state_->profiler().step(); }
+int64_t Session::step() const { return state_->profiler.step(); }
 
 }  // namespace muster

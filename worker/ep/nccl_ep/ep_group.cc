@@ -2,9 +2,9 @@
 
 #include <array>
 
-#include "kernels/cuda/cuda_status.h"
+#include "kernels/cuda/capture.h"
 #include "worker/comm/nccl_api.h"
-#include "worker/device/cuda_memory.h"
+#include "worker/comm/nccl_release.h"
 #include "worker/ep/nccl_ep/requirements.h"
 #include "worker/session/process_bound.h"
 
@@ -79,6 +79,7 @@ template <typename Function>
 Status EpGroup::Enqueue(const Operation& op, std::string_view name, Function function) {
   std::optional<unsigned long long> capture;
   if (const auto open = CaptureOf(op.stream())) capture = open->id;
+  was_captured_ |= capture.has_value();
   if (op.stream() != latest_stream_ && capture == latest_capture_) {
     MUSTER_RETURN_IF_ERROR(latest_->Precede(op.stream()));
   }
@@ -119,7 +120,8 @@ EpGroup::~EpGroup() {
   if (group_ != nullptr) {
     std::ignore = Call("ncclEpGroupDestroy", [&] { return api_.ncclEpGroupDestroy(group_); });
   }
-  if (comm_ != nullptr && !failed_) Nccl().ncclCommDestroy(comm_);
+  if (comm_ == nullptr || failed_) return;
+  ReleaseCommunicators(was_captured_, [comm = comm_] { Nccl().ncclCommDestroy(comm); });
 }
 
 Status EpGroup::Connect(const Operation& op) {

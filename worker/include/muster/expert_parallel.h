@@ -44,7 +44,7 @@ class MUSTER_EXPORT Plan {
 
 // What static mode does about bad ids, and about rows past the capacity. Both act as id -1.
 enum class Overflow {
-  kRaise,  // A later Session::Step or Health returns an error, on every rank of the group.
+  kRaise,  // A later Session::Step or Health returns an error, on each rank of the group.
   kDrop,
 };
 
@@ -134,6 +134,7 @@ class MUSTER_EXPORT ExpertParallel {
 
   // The same five, for overlap. Each follows what is already on `call.stream`, but runs on the
   // group's own stream, or on the CPU on another thread, which then calls the allocator.
+  // Another communicator's kernels may then run beside it; see NCCL_LAUNCH_ORDER_IMPLICIT.
   Pending<Dispatched> StartDispatch(TensorView tokens, TensorView expert_ids, TensorView weights,
                                     const CallOptions& call = {}) const;
   Pending<Dispatched> StartDispatch(TensorView tokens, const Plan& plan, TensorView weights,

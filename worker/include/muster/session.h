@@ -32,6 +32,19 @@ struct RegionOptions {
   bool profile = false;  // Time it whenever profiling is on, listed or not.
 };
 
+// What a region is called and which group it is about, looked up once by Session::Describe.
+class RegionKind {
+ private:
+  friend class Session;
+  RegionKind(uint16_t op, uint16_t label, uint16_t group, int32_t group_size)
+      : op_(op), label_(label), group_(group), group_size_(group_size) {}
+
+  uint16_t op_;
+  uint16_t label_;
+  uint16_t group_;
+  int32_t group_size_;
+};
+
 // One for each worker process. All methods may be called from any thread.
 class MUSTER_EXPORT Session {
  public:
@@ -68,6 +81,10 @@ class MUSTER_EXPORT Session {
   // Begins a region that `muster profile on --ops NAME` can select. Names are cut at 64 bytes.
   // Nothing is timed under graph capture, so put one round the graph's launch.
   Region Timed(std::string_view name, const RegionOptions& options = {});
+  // The same in two parts, which spares a hot loop the look-up.
+  RegionKind Describe(std::string_view name, std::string_view label = {},
+                      const Group* group = nullptr);
+  Region Timed(const RegionKind& kind, uint64_t bytes = 0, const CallOptions& call = {});
 
   // Ends a step, whose work must be ordered before `stream`. It never waits. Profiling changes take
   // effect here, and it fails once the job has. If the device has found a fault in a static
