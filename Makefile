@@ -3,10 +3,12 @@
 TOOLS := build/tools
 JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
+DEVICE ?= cpu
+KIT ?= build/gpu-kit
 # The simulated GPU is built against CUDA's real headers.
 HAS_CUDA = grep -qs 'MUSTER_FOUND_CUDA:INTERNAL=ON' build/CMakeCache.txt
 
-.PHONY: build demo test lint format clean
+.PHONY: build demo test bench gpu-kit gpu-check gpu-rehearsal lint format clean
 .NOTPARALLEL:
 
 build:
@@ -24,6 +26,25 @@ test:
 	else echo "Skipped the simulated GPU's tests, which need a CUDA toolkit's headers and nccl.h."; fi
 	$(TOOLS)/venv/bin/pytest
 
+bench:
+	@scripts/setup.sh bench
+	$(call compile,release) --target benchmarks
+	@scripts/bench.sh $(DEVICE)
+
+gpu-kit:
+	@scripts/setup.sh kit
+	@scripts/gpu-kit.sh $(KIT)
+
+# It installs nothing.
+gpu-check:
+	@KIT=$(KIT) scripts/gpu-check.sh $(STAGES)
+
+gpu-rehearsal: gpu-kit
+	@scripts/setup.sh test
+	$(call compile,release) --target library_test kernels_bench
+	$(call compile,sim) --target library_test kernels_bench
+	@KIT=$(KIT) scripts/gpu-check.sh --rehearse $(STAGES)
+
 lint:
 	@scripts/setup.sh lint
 	@scripts/lint.sh
@@ -35,6 +56,7 @@ format:
 clean:
 	rm -rf build
 
-# Configures, builds and tests one preset.
-suite = cmake --preset $(1) --log-level=NOTICE -DMUSTER_TESTS=ON $(CMAKE_FLAGS) && \
-	cmake --build --preset $(1) --parallel $(JOBS) && ctest --preset $(1) --parallel 2 --progress
+# Each takes a preset.
+compile = cmake --preset $(1) --log-level=NOTICE -DMUSTER_TESTS=ON $(CMAKE_FLAGS) && \
+	cmake --build --preset $(1) --parallel $(JOBS)
+suite = $(call compile,$(1)) && ctest --preset $(1) --parallel 2 --progress

@@ -16,6 +16,7 @@ fi
 clang-format-19 --dry-run --Werror "${sources[@]}"
 "$ruff" format --check --quiet
 "$ruff" check --quiet
+build/tools/venv/bin/mypy
 files '*.sh' .ci/run | xargs shellcheck
 
 # clang-tidy reads a build of its own, in which it sees the .cu files as the simulator does.
@@ -30,5 +31,5 @@ else
 fi
 cmake --build build/lint --target muster_generated >/dev/null
 run-clang-tidy-19 -p build/lint -quiet -j "$(nproc)" -extra-arg=-Wno-unknown-warning-option \
-  -source-filter "^$PWD/(client|common|control|examples|kernels|server|tests|worker)/" 2>&1 |
+  -source-filter "^$PWD/(bench|client|common|control|examples|kernels|server|tests|worker)/" 2>&1 |
   grep -vE '^([0-9]+ warnings? generated\.|)$'

@@ -1,20 +1,21 @@
 #!/usr/bin/env bash
-# Installs whatever is missing for `build`, `test` or `lint`, and says what that is.
+# Installs whatever is missing for `build`, `test`, `lint`, `bench` or `kit`, and says what that is.
 # System packages come from apt. Everything else goes under build/tools.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-purpose=${1:?usage: setup.sh build|test|lint}
+purpose=${1:?usage: setup.sh build|test|lint|bench|kit}
 tools=build/tools
-python_tools=(pytest==8.3.5 ruff==0.11.13)
+python_tools=(mypy==1.16.1 pytest==8.3.5 ruff==0.11.13)
+nccl_extensions=nccl-extensions==0.1.0
 
 packages=(
   ccache cmake g++ grpc-proto libabsl-dev libcli11-dev libgloo-dev libgrpc++-dev libgrpc-dev
   libhwy-dev libprotobuf-dev libspdlog-dev libsqlite3-dev libssl-dev ninja-build
-  nlohmann-json3-dev pkgconf protobuf-compiler protobuf-compiler-grpc
+  nlohmann-json3-dev pkgconf protobuf-compiler protobuf-compiler-grpc python3-venv
 )
 if [[ $purpose != build ]]; then
-  packages+=(iproute2 libboost-context-dev libgmock-dev libgtest-dev python3-venv)
+  packages+=(iproute2 libbenchmark-dev libboost-context-dev libgmock-dev libgtest-dev)
 fi
 if [[ $purpose == lint ]]; then
   packages+=(clang-format-19 clang-tidy-19 git libclang-rt-19-dev shellcheck)
@@ -47,23 +48,56 @@ install_packages() {
     apt-get install -qq --yes --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+pip_install() {
+  [[ -x $tools/venv/bin/pip ]] || python3 -m venv "$tools/venv"
+  "$tools/venv/bin/pip" install --quiet --disable-pip-version-check "$@"
+}
+
 install_python_tools() {
   local stamp=$tools/venv/installed
   [[ -f $stamp && $(<"$stamp") == "${python_tools[*]}" ]] && return
   echo "Installing in $tools/venv: ${python_tools[*]}"
-  python3 -m venv "$tools/venv"
-  "$tools/venv/bin/pip" install --quiet --disable-pip-version-check "${python_tools[@]}"
+  pip_install "${python_tools[@]}"
   echo "${python_tools[*]}" >"$stamp"
 }
 
-# Debian 12 has no grpcurl. Without it, the tests that use it say that they were skipped.
-install_grpcurl() {
-  if command -v grpcurl >/dev/null || [[ -x $tools/grpcurl/bin/grpcurl ]]; then return; fi
+has_cuda() { command -v nvcc >/dev/null || [[ -x ${CUDA_HOME:-/usr/local/cuda}/bin/nvcc ]]; }
+
+# NVIDIA's package with nccl_ep.h and libnccl_ep. None of its Python is used, so any version does.
+install_nccl_extensions() {
+  local folder=$tools/nccl-extensions
+  [[ -n ${NCCL_EP_HOME:-} || -f $folder/nccl/ep/include/nccl_ep.h ]] && return
+  echo "Installing in $folder: $nccl_extensions"
+  pip_install --no-deps --only-binary :all: --python-version 3.11 --target "$folder" \
+    "$nccl_extensions"
+}
+
+# Usage: from_conda_forge FOLDER PROGRAM PACKAGE...
+# For what Debian 12 lacks. Without micromamba, whatever needs it says that it was skipped.
+from_conda_forge() {
+  local folder=$tools/$1 program=$2
+  shift 2
+  [[ -x $folder/bin/$program ]] && return
   command -v micromamba >/dev/null || return 0
-  echo "Installing in $tools/grpcurl: grpcurl, from conda-forge"
-  micromamba create --yes --quiet --prefix "$PWD/$tools/grpcurl" --channel conda-forge grpcurl
+  echo "Installing in $folder: $*, from conda-forge"
+  micromamba create --yes --quiet --prefix "$PWD/$folder" --channel conda-forge "$@"
 }
 
 install_packages
-if [[ $purpose != build ]]; then install_python_tools; fi
-if [[ $purpose == test ]]; then install_grpcurl; fi
+case $purpose in
+build) if has_cuda; then install_nccl_extensions || echo "Going on without engine nccl_ep."; fi ;;
+kit) install_nccl_extensions ;;
+*)
+  install_python_tools
+  if has_cuda; then install_nccl_extensions; fi
+  ;;
+esac
+if [[ $purpose == test ]]; then
+  command -v grpcurl >/dev/null || from_conda_forge grpcurl grpcurl grpcurl
+  if has_cuda && ! command -v cuobjdump >/dev/null; then
+    from_conda_forge cuda cuobjdump cuda-cuobjdump cuda-nvdisasm
+  fi
+fi
+if [[ $purpose == bench ]] && ! python3 -c 'import torch' 2>/dev/null; then
+  from_conda_forge torch python pytorch-cpu numpy
+fi

@@ -1,5 +1,6 @@
 """Two hosts with addresses of their own, in network namespaces that the test makes."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -59,3 +60,13 @@ def test_hosts_train_together_over_tls_and_never_hear_of_loopback(job, on, liste
     topology = job.run(f"{on['n2']} muster topology").stdout
     for host, address in ADDRESSES.items():
         assert f"{host} ({address})" in topology
+
+
+def test_the_same_selftest_command_on_each_host_checks_them_together(job, on):
+    line = "muster selftest -n 1 --world 2 --listen 0.0.0.0:0 --json"
+    for _ in range(2):  # The second run finds the first one's folder.
+        hosts = [job.start(f"{on[host]} {line}") for host in ADDRESSES]
+        assert [host.finish() for host in hosts] == [0, 0]
+        lines = "".join(host.output for host in hosts).splitlines()
+        (report,) = (json.loads(line) for line in lines if line.startswith("{"))
+        assert (report["passed"], report["world"]) == (True, 2)

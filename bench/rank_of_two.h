@@ -1,0 +1,49 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "worker/device/device.h"
+
+namespace muster::bench {
+
+struct Shape {
+  std::string Name() const;
+
+  int num_tokens;
+  int hidden;
+  int num_experts;
+  int top_k;
+};
+
+// The buffers and the links that rank 0 of two has in a bf16 dispatch with uniform routing.
+class RankOfTwo {
+ public:
+  // Tokens, and how many of their links are of each kind.
+  struct Side {
+    kernels::LinkedTokens linked;
+    int64_t num_rows = 0;
+    int64_t num_wired = 0;
+  };
+
+  RankOfTwo(internal::Device& device, const Shape& shape);
+
+  // Filled with small, ordinary numbers, and kept for as long as this is.
+  void* Allocate(size_t bytes);
+  void* Rows(int64_t count) { return Allocate(count * row_bytes); }
+
+  const int64_t row_bytes;
+  int64_t num_rows = 0;
+  kernels::Routes routes;
+  Side own;
+  Side arrivals;
+
+ private:
+  template <typename T>
+  const T* Upload(const std::vector<T>& values);
+
+  internal::Device& device_;
+  std::vector<Buffer> buffers_;
+};
+
+}  // namespace muster::bench
