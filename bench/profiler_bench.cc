@@ -32,8 +32,9 @@ void TwoClockReadings(benchmark::State& state) {
 void TimedRegion(benchmark::State& state, const char* listed, bool by_name) {
   const test::FakeAgent agent({}, DeviceKind::kCpu);
   Page& page = agent.page(0);
-  if (listed != nullptr)
+  if (listed != nullptr) {
     page.selection.Write({.revision = 1, .enabled = 1, .num_ops = 1, .ops = {Name::From(listed)}});
+  }
   Session session = Must(Session::Init({.agent = agent.ContactFor(0)}));
 
   const RegionKind kind = session.Describe("all_reduce");

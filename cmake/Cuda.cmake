@@ -67,6 +67,7 @@ endif()
 function(muster_cuda_sources target)
   target_sources(${target} PRIVATE ${ARGN})
   target_link_libraries(${target} PRIVATE muster_cudart)
+  set_source_files_properties(${ARGN} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   if(MUSTER_CUDA STREQUAL "SIMULATED")
     set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
       "-include;${PROJECT_SOURCE_DIR}/tests/sim/cuda_language.h;-Wno-unknown-pragmas")

@@ -4,6 +4,7 @@ if(MUSTER_KIT)
   block()
     get_directory_property(options COMPILE_OPTIONS)
     set_directory_properties(PROPERTIES COMPILE_OPTIONS "")  # They have their own warnings.
+    set(CMAKE_UNITY_BUILD OFF)
     set(INSTALL_GTEST OFF CACHE BOOL "")
     set(BENCHMARK_ENABLE_INSTALL OFF CACHE BOOL "")
     set(BENCHMARK_ENABLE_TESTING OFF CACHE BOOL "")

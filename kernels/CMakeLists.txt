@@ -1,4 +1,5 @@
 add_library(muster_kernels STATIC)
+set_target_properties(muster_kernels PROPERTIES UNITY_BUILD OFF)  # Highway includes files itself.
 target_link_libraries(muster_kernels PUBLIC muster_common)
 if(MUSTER_CPU)
   find_package(hwy REQUIRED)

@@ -2,6 +2,8 @@ find_package(Protobuf REQUIRED)
 find_package(gRPC CONFIG REQUIRED)
 find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto PATHS /usr/share/grpc-proto REQUIRED)
 
+set(CMAKE_UNITY_BUILD OFF)  # Generated files repeat their private names.
+
 # All the generated code, uncompiled, which is what clang-tidy needs.
 add_custom_target(muster_generated)
 

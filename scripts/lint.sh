@@ -19,9 +19,11 @@ clang-format-19 --dry-run --Werror "${sources[@]}"
 build/tools/venv/bin/mypy
 files '*.sh' .ci/run | xargs shellcheck
 
-# clang-tidy reads a build of its own, in which it sees the .cu files as the simulator does.
+# clang-tidy reads a build of its own, in which it sees the .cu files as the simulator does. It
+# takes each target as one batch, so it finds any clash of names that a smaller batch could have.
 configure() {
-  cmake -S . -B build/lint -G Ninja --log-level=ERROR -DMUSTER_TESTS=ON "$@" >/dev/null
+  cmake -S . -B build/lint -G Ninja --log-level=ERROR -DMUSTER_TESTS=ON \
+    -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 "$@" >/dev/null
 }
 configure -DMUSTER_CUDA=AUTO
 if grep -q 'MUSTER_FOUND_CUDA:INTERNAL=ON' build/lint/CMakeCache.txt; then
@@ -31,5 +33,5 @@ else
 fi
 cmake --build build/lint --target muster_generated >/dev/null
 run-clang-tidy-19 -p build/lint -quiet -j "$(nproc)" -extra-arg=-Wno-unknown-warning-option \
-  -source-filter "^$PWD/(bench|client|common|control|examples|kernels|server|tests|worker)/" 2>&1 |
+  -source-filter "^$PWD/(?!build/lint/proto/)" 2>&1 |
   grep -vE '^([0-9]+ warnings? generated\.|)$'

@@ -22,8 +22,9 @@ absl::Status FillIn(SelftestRequest& request) {
   RunRequest& run = request.run;
   if (!request.num_workers && request.may_use_gpus) {
     MUSTER_ASSIGN_OR_RETURN(const std::vector<v1::Device> gpus, VisibleGpus());
-    if (!gpus.empty())
+    if (!gpus.empty()) {
       request.num_workers = std::min<int>(gpus.size(), request.world.value_or(INT32_MAX));
+    }
   }
   run.num_workers = request.num_workers.value_or(request.world.value_or(kCpuWorkers));
   run.layout.world = request.world.value_or(run.num_workers);

@@ -55,8 +55,9 @@ class Run {
 
   __device__ void Store(void* rows, float* scales, int64_t row, int64_t hidden) const {
     if (column_ >= hidden) return;
-    if (column_ % kScaleBlock == 0)
+    if (column_ % kScaleBlock == 0) {
       scales[row * ScalesPerRow(hidden) + column_ / kScaleBlock] = scale_;
+    }
     uint8_t* to = static_cast<uint8_t*>(rows) + row * hidden + column_;
     if constexpr (P::kSize > 1) {
       bytes_.Store(to, 0);

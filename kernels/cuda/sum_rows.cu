@@ -49,8 +49,9 @@ __global__ void ReduceSegments(ReduceRowsArgs args) {
 
   if (first_row > 0 || links[k].is_wire()) {
     SegmentSum<P> sum;
-    for (int32_t lower = 0; lower < first_row; ++lower)
+    for (int32_t lower = 0; lower < first_row; ++lower) {
       sum.Add(segment, args.wire, links[lower], 1);
+    }
     sum.Add(packs, 1);
     for (; links[k].is_wire(); ++k) sum.Add(segment, args.wire, links[k], 1);
     sum.Round(packs);
@@ -87,8 +88,9 @@ __global__ void ExpandWeightedSegments(ExpandWeightedArgs args) {
     }
     segment.Store(packs, expand.rows, link.index());
     dot = WarpSum(dot);
-    if (Lane() == 0)
+    if (Lane() == 0) {
       static_cast<float*>(args.workspace)[WarpIndex() * expand.linked.top_k + k] = dot;
+    }
   }
 }
 

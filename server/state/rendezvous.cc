@@ -5,11 +5,11 @@
 namespace muster::server {
 namespace {
 
-constexpr char kKind[] = "rendezvous";
+constexpr char kKeyKind[] = "rendezvous";
 
 }  // namespace
 
-void Rendezvous::Load(const Records& records) { values_ = records.OfKind(kKind); }
+void Rendezvous::Load(const Records& records) { values_ = records.OfKind(kKeyKind); }
 
 void Rendezvous::Save(Changes& changes) { changes.Append(std::exchange(unsaved_, {})); }
 
@@ -19,7 +19,7 @@ absl::StatusOr<std::vector<Rendezvous::Answer>> Rendezvous::Handle(
   MUSTER_RETURN_IF_ERROR(CheckLabel(key));
   if (request.has_value()) {
     values_[key] = request.value();
-    unsaved_.Put(kKind, key, request.value());
+    unsaved_.Put(kKeyKind, key, request.value());
   }
   waiting_[key].emplace(agent, request.id());
 
@@ -38,7 +38,7 @@ absl::StatusOr<std::vector<Rendezvous::Answer>> Rendezvous::Handle(
 void Rendezvous::Clear() {
   values_.clear();
   waiting_.clear();
-  unsaved_.EraseAll(kKind);
+  unsaved_.EraseAll(kKeyKind);
 }
 
 }  // namespace muster::server

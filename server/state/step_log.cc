@@ -3,14 +3,15 @@
 namespace muster::server {
 namespace {
 
-constexpr char kKind[] = "step";
+constexpr char kStepKind[] = "step";
 
 }  // namespace
 
 absl::Status StepLog::Load(const Records& records) {
-  return records.ForEach<record::Step>(kKind, [&](const std::string&, const record::Step& step) {
-    steps_[{step.generation(), step.summary().step()}] = StepSummary::From(step.summary());
-  });
+  return records.ForEach<record::Step>(
+      kStepKind, [&](const std::string&, const record::Step& step) {
+        steps_[{step.generation(), step.summary().step()}] = StepSummary::From(step.summary());
+      });
 }
 
 void StepLog::Save(Changes& changes) {
@@ -18,13 +19,13 @@ void StepLog::Save(Changes& changes) {
     std::string name = StrCat(key.first, "/", key.second);
     const auto found = steps_.find(key);
     if (found == steps_.end()) {
-      changes.Erase(kKind, std::move(name));
+      changes.Erase(kStepKind, std::move(name));
       continue;
     }
     record::Step step;
     step.set_generation(key.first);
     *step.mutable_summary() = found->second.ToMessage(key.second);
-    changes.Put(kKind, std::move(name), step);
+    changes.Put(kStepKind, std::move(name), step);
   }
 }
 

@@ -36,5 +36,6 @@ def test_a_rehearsal_says_what_it_is_and_gives_no_figures(job, work):
 
 @pytest.mark.usefixtures("simulator")
 def test_a_stage_that_runs_no_test_fails(job, work):
-    job.run(SCRIPT, "--rehearse", "graphs", env={"GTEST_LIST_TESTS": "1"}, status=1)
+    empty_shard = {"GTEST_TOTAL_SHARDS": "1000", "GTEST_SHARD_INDEX": "999"}
+    job.run(SCRIPT, "--rehearse", "graphs", env=empty_shard, status=1)
     assert (work / "report.md").read_text().startswith("# GPU check: FAILED")

@@ -3,8 +3,6 @@
 namespace muster::test {
 namespace {
 
-constexpr DType kFloat = DType::kFloat32;
-
 struct Arguments {
   TensorView tokens;
   TensorView ids;

@@ -10,8 +10,6 @@ using ::testing::ElementsAre;
 using ::testing::FloatEq;
 using ::testing::Pointwise;
 
-constexpr DType kFloat = DType::kFloat32;
-
 using Dispatch = Trials;
 
 TEST_P(Dispatch, MatchesTheReferenceOnOneRank) { CheckRandom(1, 100, 30); }

@@ -14,8 +14,6 @@ namespace {
 
 using ::testing::ElementsAre;
 
-constexpr DType kFloat = DType::kFloat32;
-
 void UseFp8(Problem& problem, std::mt19937& random) {
   problem.fp8 = true;
   problem.hidden = Pick(random, {1, 16, 24, 127, 128, 144, 257});

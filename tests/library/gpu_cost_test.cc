@@ -12,8 +12,6 @@
 namespace muster::test {
 namespace {
 
-constexpr DType kFloat = DType::kFloat32;
-
 using GpuCost = OnGpus;
 using GpuFailure = OnGpus;
 

@@ -9,8 +9,6 @@ namespace {
 
 using ::testing::ElementsAre;
 
-constexpr DType kFloat = DType::kFloat32;
-
 class Graphs : public OnGpus {
  protected:
   static void CheckEachMode(const std::vector<int>& counts) {

@@ -12,8 +12,6 @@ using ::testing::ElementsAre;
 using ::testing::FloatEq;
 using ::testing::NanSensitiveFloatEq;
 
-constexpr DType kFloat = DType::kFloat32;
-
 class Losses : public OnEachDevice {
  protected:
   // With the count on the host, and then on the device.

@@ -11,7 +11,6 @@ namespace {
 
 using ::testing::ElementsAre;
 
-constexpr DType kFloat = DType::kFloat32;
 constexpr DeviceKind kGpu = DeviceKind::kCuda;
 
 ExpertParallelOptions Small(int64_t capacity = 0) {

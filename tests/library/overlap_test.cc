@@ -6,8 +6,6 @@ namespace {
 
 using ::testing::ElementsAre;
 
-constexpr DType kFloat = DType::kFloat32;
-
 void UseOverlap(Problem& problem, std::mt19937& random) {
   problem.overlap = true;
   problem.fp8 = random() % 4 == 0;

@@ -9,9 +9,9 @@ using std::chrono::milliseconds;
 using ::testing::ElementsAre;
 using ::testing::IsEmpty;
 
-void Region(Rank& r, std::string_view name, RegionOptions options = {}) {
+void RunRegion(Rank& r, std::string_view name, RegionOptions options = {}) {
   options.stream = r.call.stream;
-  const muster::Region region = r.session->Timed(name, options);
+  const Region region = r.session->Timed(name, options);
 }
 
 void AllReduce(Rank& r) {
@@ -21,7 +21,7 @@ void AllReduce(Rank& r) {
 // Each has one op, called "op".
 void RunSteps(Rank& r, int count) {
   for (int i = 0; i < count; ++i) {
-    Region(r, "op");
+    RunRegion(r, "op");
     Must(r.session->Step(r.call.stream));
   }
 }
@@ -32,7 +32,7 @@ TEST_P(Profiler, AListedOpIsTimedWithNoLabel) {
   Run(2, [](Rank& r) {
     Select(r, Listing({"all_reduce"}));
     AllReduce(r);
-    Region(r, "other");
+    RunRegion(r, "other");
     const std::vector<TimingRecord> records = Finish(r);
     ASSERT_EQ(records.size(), 1);
     EXPECT_EQ(r.page.names[records[0].identity.op].view(), "all_reduce");
@@ -49,20 +49,20 @@ TEST_P(Profiler, OffBeatsEverything) {
     selection.enabled = 0;
     Select(r, selection);
     AllReduce(r);
-    Region(r, "asked_for", {.profile = true});
+    RunRegion(r, "asked_for", {.profile = true});
     EXPECT_THAT(Finish(r), IsEmpty());
   });
 }
 
 TEST_P(Profiler, ALabelAnAliasOrTheCallItselfSelects) {
   Run(1, [](Rank& r) {
-    Region(r, "Known_Before");
+    RunRegion(r, "Known_Before");
     Select(r, Listing({"layer3", "known_before", "send"}));
-    Region(r, "a", {.label = "Layer3"});
-    Region(r, "b", {.label = "layer4"});
-    Region(r, "c", {.profile = true});
-    Region(r, "Known_Before");
-    Region(r, "isend");
+    RunRegion(r, "a", {.label = "Layer3"});
+    RunRegion(r, "b", {.label = "layer4"});
+    RunRegion(r, "c", {.profile = true});
+    RunRegion(r, "Known_Before");
+    RunRegion(r, "isend");
     EXPECT_THAT(FinishAsText(r), ElementsAre("a@0", "c@0", "Known_Before@0", "isend@0"));
   });
 }
@@ -72,7 +72,7 @@ TEST_P(Profiler, ARegionDescribedInAdvanceIsTheSameRegion) {
     const RegionKind kind = r.session->Describe("all_gather", "layer3", &r.world);
     Select(r, Listing({"layer3"}));
     std::ignore = r.session->Timed(kind, 64, r.call);
-    Region(r, "all_gather", {.bytes = 64, .label = "layer3", .group = &r.world});
+    RunRegion(r, "all_gather", {.bytes = 64, .label = "layer3", .group = &r.world});
     const std::vector<TimingRecord> records = Finish(r);
     ASSERT_EQ(records.size(), 2);
     for (const uint64_t i : {0, 1}) {
@@ -97,7 +97,7 @@ TEST_P(Profiler, NamesThatDifferInOneByteAreToldApart) {
     }
     Select(r, Listing({}));
     for (int pass = 0; pass < 2; ++pass) {
-      for (const std::string& name : names) Region(r, name);
+      for (const std::string& name : names) RunRegion(r, name);
     }
     const std::vector<TimingRecord> records = Finish(r);
     ASSERT_EQ(records.size(), 2 * names.size());
@@ -113,7 +113,7 @@ TEST_P(Profiler, FourOpsOfTenMillisecondsGiveFourRecords) {
     Select(r, Listing({}));
     const auto start = std::chrono::steady_clock::now();
     for (int i = 0; i < 4; ++i) {
-      const muster::Region region = r.session->Timed("nap", {.stream = r.call.stream});
+      const Region region = r.session->Timed("nap", {.stream = r.call.stream});
       r.Sleep(milliseconds(10));
     }
     const std::vector<TimingRecord> records = Finish(r);
@@ -130,7 +130,7 @@ TEST_P(Profiler, FourOpsOfTenMillisecondsGiveFourRecords) {
 TEST_P(Profiler, TwoThousandOpsBackToBackAreAllRecorded) {
   Run(1, [](Rank& r) {
     Select(r, Listing({}));
-    for (int i = 0; i < 2000; ++i) Region(r, "op");
+    for (int i = 0; i < 2000; ++i) RunRegion(r, "op");
     EXPECT_EQ(Finish(r).size(), 2000);
   });
 }
@@ -138,7 +138,7 @@ TEST_P(Profiler, TwoThousandOpsBackToBackAreAllRecorded) {
 TEST_P(Profiler, WhatDoesNotFitIsCountedAsDropped) {
   Run(1, [](Rank& r) {
     Select(r, Listing({}));
-    for (int i = 0; i < 20'000; ++i) Region(r, "op");
+    for (int i = 0; i < 20'000; ++i) RunRegion(r, "op");
     EXPECT_EQ(Finish(r).size() + r.page.num_dropped, 20'000);
     EXPECT_GT(r.page.num_dropped, 0);
   });
@@ -191,7 +191,7 @@ TEST_P(Profiler, AWindowSurvivesAJumpInTheTrainersOwnNumbers) {
     selection.window_steps = 2;
     Select(r, selection);
     for (const int completed : {1001, 1002, 1003}) {
-      Region(r, "op");
+      RunRegion(r, "op");
       Must(r.session->StepTo(completed, r.call.stream));
     }
     EXPECT_EQ(r.session->step(), 1003);
@@ -249,7 +249,7 @@ TEST_P(Profiler, ThreadsMayTimeAtOnceAndNamesAreBounded) {
     Select(r, Listing({}));
     InThreads(4, [&](int thread) {
       for (int i = 0; i < 500; ++i) {
-        Region(r, std::to_string(thread / 2 * 1000 + i * 2 + thread % 2));
+        RunRegion(r, std::to_string(thread / 2 * 1000 + i * 2 + thread % 2));
       }
     });
     const std::vector<std::string> records = FinishAsText(r);

@@ -7,8 +7,6 @@ namespace {
 
 using ::testing::ElementsAre;
 
-constexpr DType kFloat = DType::kFloat32;
-
 class Static : public Trials {
  protected:
   // Tokens 1, 2, 3 and so on, each with one id and weight 1.

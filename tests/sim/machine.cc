@@ -23,7 +23,7 @@ struct Machine {
   std::array<bool, kNumDevices> paused = {};
 };
 
-Machine& State() {
+Machine& TheMachine() {
   static auto* machine = new Machine;
   return *machine;
 }
@@ -32,7 +32,7 @@ Machine& State() {
 
 bool RunTasks(CUstream_st& stream, uint64_t count) {
   const uint64_t before = stream.num_finished;
-  if (before >= count || stream.tasks.empty() || State().paused[stream.device]) return false;
+  if (before >= count || stream.tasks.empty() || TheMachine().paused[stream.device]) return false;
   const DeviceAccess access(stream.device);
   while (stream.num_finished < count && stream.tasks.front()()) {
     stream.tasks.pop_front();
@@ -41,7 +41,7 @@ bool RunTasks(CUstream_st& stream, uint64_t count) {
   return stream.num_finished > before;
 }
 
-Lock LockMachine() { return Lock(State().mutex); }
+Lock LockMachine() { return Lock(TheMachine().mutex); }
 
 void Require(bool holds, std::string_view broken_rule) {
   if (holds) return;
@@ -71,13 +71,13 @@ int& CurrentDevice() {
 }
 
 cudaStream_t NewStream(int device) {
-  std::erase_if(State().streams,
+  std::erase_if(TheMachine().streams,
                 [](const auto& old) { return old->destroyed && old->tasks.empty(); });
-  return State().streams.emplace_back(std::make_shared<CUstream_st>(device)).get();
+  return TheMachine().streams.emplace_back(std::make_shared<CUstream_st>(device)).get();
 }
 
 CUstream_st& StreamOf(cudaStream_t handle) {
-  if (handle == nullptr) return *State().streams[CurrentDevice()];
+  if (handle == nullptr) return *TheMachine().streams[CurrentDevice()];
   Require(!handle->destroyed, "a stream is used after it was destroyed");
   return *handle;
 }
@@ -85,8 +85,8 @@ CUstream_st& StreamOf(cudaStream_t handle) {
 bool Advance(CUstream_st& stream, uint64_t count) {
   for (bool progress = true; progress && stream.num_finished < count;) {
     progress = RunTasks(stream, count);
-    if (progress || State().paused[stream.device]) continue;
-    for (const auto& other : State().streams) {
+    if (progress || TheMachine().paused[stream.device]) continue;
+    for (const auto& other : TheMachine().streams) {
       if (other->device != stream.device) progress |= RunTasks(*other, other->num_finished + 1);
     }
   }
@@ -94,7 +94,7 @@ bool Advance(CUstream_st& stream, uint64_t count) {
 }
 
 void AdvanceDevice(int device) {
-  for (const auto& stream : State().streams) {
+  for (const auto& stream : TheMachine().streams) {
     if (stream->device == device) Advance(*stream, stream->num_queued());
   }
 }
@@ -112,14 +112,14 @@ void Finish(Lock& lock, CUstream_st& stream) {
 
 void FinishDevice(Lock& lock, int device) {
   // A copy, since others may add streams while this waits.
-  for (const auto& stream : std::vector(State().streams)) {
+  for (const auto& stream : std::vector(TheMachine().streams)) {
     if (stream->device == device) Finish(lock, *stream);
   }
 }
 
 void SetPaused(int device, bool paused) {
   const Lock lock = LockMachine();
-  State().paused[device] = paused;
+  TheMachine().paused[device] = paused;
 }
 
 int64_t LiveAllocations() {

@@ -35,14 +35,14 @@ struct Memory {
   std::map<const char*, std::vector<char>> pinned;
 };
 
-Memory& State() {
+Memory& TheMemory() {
   static auto* memory = new Memory;
   return *memory;
 }
 
 // The arena and the size of an allocation.
 std::pair<Arena&, size_t> Find(const void* allocation) {
-  Arena& arena = State().arenas[DeviceOf(allocation).value_or(0)];
+  Arena& arena = TheMemory().arenas[DeviceOf(allocation).value_or(0)];
   const auto found = arena.allocations.find(allocation);
   Require(found != arena.allocations.end(), "a pointer is freed that is no live device allocation");
   return {arena, found->second};
@@ -59,7 +59,7 @@ void FillWithGarbage(std::span<char> bytes) {
 }
 
 void* Reserve(int device, size_t bytes) {
-  Arena& arena = State().arenas[device];
+  Arena& arena = TheMemory().arenas[device];
   if (arena.allocations.empty()) madvise(arena.base, std::exchange(arena.used, 0), MADV_DONTNEED);
   if (bytes > kDeviceBytes / 2) return nullptr;
   const size_t span = RoundUp(bytes, kAlignment) + 2 * kAlignment;
@@ -87,26 +87,26 @@ void Release(void* allocation) {
 }
 
 size_t NumAllocations() {
-  size_t count = State().pinned.size();
-  for (const Arena& arena : State().arenas) count += arena.allocations.size();
+  size_t count = TheMemory().pinned.size();
+  for (const Arena& arena : TheMemory().arenas) count += arena.allocations.size();
   return count;
 }
 
 std::optional<int> DeviceOf(const void* address) {
   for (int device = 0; device < kNumDevices; ++device) {
-    const auto base = reinterpret_cast<uintptr_t>(State().arenas[device].base);
+    const auto base = reinterpret_cast<uintptr_t>(TheMemory().arenas[device].base);
     if (reinterpret_cast<uintptr_t>(address) - base < kDeviceBytes) return device;
   }
   return std::nullopt;
 }
 
 DeviceAccess::DeviceAccess(int device) : device_(device) {
-  Arena& arena = State().arenas[device_];
+  Arena& arena = TheMemory().arenas[device_];
   if (arena.accessors++ == 0) arena.Protect(PROT_READ | PROT_WRITE);
 }
 
 DeviceAccess::~DeviceAccess() {
-  Arena& arena = State().arenas[device_];
+  Arena& arena = TheMemory().arenas[device_];
   if (--arena.accessors == 0) arena.Protect(PROT_NONE);
 }
 
@@ -114,18 +114,18 @@ void* AllocatePinned(size_t bytes) {
   std::vector<char> memory(bytes);
   FillWithGarbage(memory);
   char* address = memory.data();
-  State().pinned[address] = std::move(memory);
+  TheMemory().pinned[address] = std::move(memory);
   return address;
 }
 
 void FreePinned(void* allocation) {
-  Require(State().pinned.erase(static_cast<char*>(allocation)) == 1,
+  Require(TheMemory().pinned.erase(static_cast<char*>(allocation)) == 1,
           "a pointer is freed that is no live pinned allocation");
 }
 
 bool IsPinned(const void* address) {
-  const auto after = State().pinned.upper_bound(static_cast<const char*>(address));
-  if (after == State().pinned.begin()) return false;
+  const auto after = TheMemory().pinned.upper_bound(static_cast<const char*>(address));
+  if (after == TheMemory().pinned.begin()) return false;
   const auto& [start, memory] = *std::prev(after);
   return address < start + memory.size();
 }

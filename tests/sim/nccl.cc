@@ -80,7 +80,7 @@ struct Network {
   int open_groups = 0;
 };
 
-Network& State() {
+Network& TheNetwork() {
   static auto* network = new Network;
   return *network;
 }
@@ -251,7 +251,8 @@ void Abort(Lock& lock, const std::vector<ncclComm*>& comms) {
   for (ncclComm* comm : comms) {
     Require(!comm->gone, "a communicator is used after it was freed");
     Require(!comm->blocking, "a blocking communicator cannot be aborted");
-    Require(State().open_groups == 0, "a communicator is aborted while a thread is inside a group");
+    Require(TheNetwork().open_groups == 0,
+            "a communicator is aborted while a thread is inside a group");
     comm->gone = true;
     comm->in_progress = nullptr;
     Clique& clique = *comm->clique;
@@ -261,7 +262,7 @@ void Abort(Lock& lock, const std::vector<ncclComm*>& comms) {
                   [&](const auto& entry) { return entry.first.second == comm->rank; });
   }
   for (const ncclComm* comm : comms) {
-    for (const ncclComm& other : State().comms) {
+    for (const ncclComm& other : TheNetwork().comms) {
       Require(other.gone || other.device != comm->device || other.num_unfinished == 0,
               "an abort would wait for another communicator's kernel, which may never end");
     }
@@ -278,7 +279,7 @@ size_t BytesOf(size_t count, ncclDataType_t type) {
 
 void muster::sim::BreakNetwork(int device) {
   const Lock lock = LockMachine();
-  for (ncclComm& comm : State().comms) {
+  for (ncclComm& comm : TheNetwork().comms) {
     if (comm.device == device) comm.error = ncclRemoteError;
   }
 }
@@ -305,9 +306,9 @@ ncclResult_t ncclGetVersion(int* version) {
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   const Lock lock = LockMachine();
-  State().cliques[++State().last_id] = {};
+  TheNetwork().cliques[++TheNetwork().last_id] = {};
   *id = {};
-  std::memcpy(id->internal, &State().last_id, sizeof(uint64_t));
+  std::memcpy(id->internal, &TheNetwork().last_id, sizeof(uint64_t));
   return ncclSuccess;
 }
 
@@ -317,14 +318,14 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
   Require(config->size == sizeof(*config), "a config did not come from NCCL_CONFIG_INITIALIZER");
   uint64_t number = 0;
   std::memcpy(&number, id.internal, sizeof(number));
-  Require(State().cliques.contains(number), "a unique id did not come from ncclGetUniqueId");
-  Clique& clique = State().cliques[number];
+  Require(TheNetwork().cliques.contains(number), "a unique id did not come from ncclGetUniqueId");
+  Clique& clique = TheNetwork().cliques[number];
   Require(clique.size == 0 || clique.size == size, "the ranks disagree on their number");
   Require(rank >= 0 && rank < size && clique.devices.emplace(rank, CurrentDevice()).second,
           "a rank is out of range, or a unique id is used twice");
   clique.size = size;
-  ncclComm& comm =
-      State().comms.emplace_back(ncclComm{&clique, rank, CurrentDevice(), config->blocking != 0});
+  ncclComm& comm = TheNetwork().comms.emplace_back(
+      ncclComm{&clique, rank, CurrentDevice(), config->blocking != 0});
   *handle = &comm;
   while (comm.blocking && std::ssize(clique.devices) < size) {
     lock.unlock();
@@ -383,7 +384,7 @@ ncclResult_t ncclGroupStart() {
   const Lock lock = LockMachine();
   Require(!open_group, "nested groups are not simulated");
   open_group.emplace();
-  ++State().open_groups;
+  ++TheNetwork().open_groups;
   return ncclSuccess;
 }
 
@@ -392,7 +393,7 @@ ncclResult_t ncclGroupEnd() {
   if (!open_group) return ncclInvalidUsage;
   OpenGroup group = std::move(*open_group);
   open_group.reset();
-  --State().open_groups;
+  --TheNetwork().open_groups;
   Abort(lock, group.aborted);
   return group.parts.empty() ? ncclSuccess : SubmitParts(std::move(group.parts), group.stream);
 }

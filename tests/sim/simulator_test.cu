@@ -77,8 +77,9 @@ TEST(Simulator, WorkIsDeferredAndWaitingIsCounted) {
 // Two streams, and an event to order them with.
 struct Pair {
   Pair() {
-    for (cudaStream_t* stream : {&first, &second})
+    for (cudaStream_t* stream : {&first, &second}) {
       cudaStreamCreateWithFlags(stream, cudaStreamNonBlocking);
+    }
     cudaEventCreateWithFlags(&event, cudaEventDisableTiming);
   }
   Pair(const Pair&) = delete;

@@ -110,7 +110,7 @@ struct Scheduler {
   std::function<void(const void*, size_t)> load_watcher;
 };
 
-Scheduler& State() {
+Scheduler& TheScheduler() {
   static auto* scheduler = new Scheduler;
   return *scheduler;
 }
@@ -118,14 +118,16 @@ Scheduler& State() {
 std::vector<unsigned> InOrder(unsigned count) {
   std::vector<unsigned> indices(count);
   std::iota(indices.begin(), indices.end(), 0);
-  if (State().order == ThreadOrder::kDescending) std::ranges::reverse(indices);
-  if (State().order == ThreadOrder::kShuffled) std::ranges::shuffle(indices, State().random);
+  if (TheScheduler().order == ThreadOrder::kDescending) std::ranges::reverse(indices);
+  if (TheScheduler().order == ThreadOrder::kShuffled) {
+    std::ranges::shuffle(indices, TheScheduler().random);
+  }
   return indices;
 }
 
 // Until it ends or waits.
 void RunThread(Thread& thread, const std::function<void()>& body) {
-  Scheduler& state = State();
+  Scheduler& state = TheScheduler();
   if (thread.fiber == nullptr) {
     if (state.idle.empty()) state.idle.push_back(&state.fibers.emplace_back());
     thread.fiber = state.idle.back();
@@ -138,7 +140,7 @@ void RunThread(Thread& thread, const std::function<void()>& body) {
 }
 
 void RunBlock(const std::vector<unsigned>& order, const std::function<void()>& body) {
-  Block& block = State().block;
+  Block& block = TheScheduler().block;
   block.threads.assign(order.size(), {});
   block.warps.assign((order.size() + kWarpSize - 1) / kWarpSize, {});
   for (bool progress = true; std::exchange(progress, false);) {
@@ -155,7 +157,7 @@ void RunBlock(const std::vector<unsigned>& order, const std::function<void()>& b
 
 // Returns whether the caller was the last to come.
 bool Arrive(Barrier& barrier, size_t expected) {
-  Thread& thread = State().block.threads[position.thread.x];
+  Thread& thread = TheScheduler().block.threads[position.thread.x];
   thread.barrier = &barrier;
   thread.round = barrier.round;
   if (++barrier.arrived < expected) return false;
@@ -163,22 +165,22 @@ bool Arrive(Barrier& barrier, size_t expected) {
   return true;
 }
 
-void Wait() { State().block.threads[position.thread.x].fiber->Yield(); }
+void Wait() { TheScheduler().block.threads[position.thread.x].fiber->Yield(); }
 
 }  // namespace
 
 void SetThreadOrder(ThreadOrder order) {
   const Lock lock = LockMachine();
-  State().order = order;
+  TheScheduler().order = order;
 }
 
 void WatchLoads(std::function<void(const void*, size_t)> watcher) {
   const Lock lock = LockMachine();
-  State().load_watcher = std::move(watcher);
+  TheScheduler().load_watcher = std::move(watcher);
 }
 
 void NoteLoad(const void* address, size_t bytes) {
-  if (State().load_watcher) State().load_watcher(address, bytes);
+  if (TheScheduler().load_watcher) TheScheduler().load_watcher(address, bytes);
 }
 
 void RunGrid(unsigned num_blocks, unsigned block_threads, const Kernel& kernel) {
@@ -193,14 +195,14 @@ void RunGrid(unsigned num_blocks, unsigned block_threads, const Kernel& kernel) 
 }
 
 void SyncBlock() {
-  Block& block = State().block;
+  Block& block = TheScheduler().block;
   Arrive(block.barrier, block.threads.size());
   Wait();
 }
 
 const std::array<uint64_t, 32>& MeetWarp(const char* operation, unsigned mask, uint64_t value) {
   Require(mask == 0xFFFFFFFF, "only warp operations over all lanes are simulated");
-  Warp& warp = State().block.warps[position.thread.x / kWarpSize];
+  Warp& warp = TheScheduler().block.warps[position.thread.x / kWarpSize];
   if (warp.barrier.arrived == 0) warp.operation = operation;
   Require(std::strcmp(warp.operation, operation) == 0,
           "a warp's lanes are in different operations");

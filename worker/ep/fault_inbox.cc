@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "common/errors.h"
+#include "worker/ep/options.h"
 
 namespace muster::internal {
 namespace {
@@ -10,9 +10,8 @@ namespace {
 using kernels::Arguments;
 using kernels::Fault;
 
-std::string DescribeShape(const Arguments& arguments) {
-  return StrCat(NameOf(arguments.dtype), " tokens of hidden size ", arguments.hidden,
-                " with top-k ", arguments.top_k);
+std::string DescribeTokens(const Arguments& arguments) {
+  return DescribeShape({arguments.hidden, static_cast<int>(arguments.top_k), arguments.dtype});
 }
 
 std::string DescribeFirst(const Arguments& arguments, kernels::Flaw flaw) {
@@ -36,8 +35,8 @@ Status ErrorFor(const Fault& fault, std::string_view layer) {
   const std::string where = NameDispatch(layer, fault.culprit.job_rank);
   switch (fault.kind) {
     case Fault::kMismatch:
-      return InvalidArgument(where, "it has ", DescribeShape(fault.culprit), ", but rank ",
-                             fault.first.job_rank, " has ", DescribeShape(fault.first));
+      return InvalidArgument(where, "it has ", DescribeTokens(fault.culprit), ", but rank ",
+                             fault.first.job_rank, " has ", DescribeTokens(fault.first));
     case Fault::kRepeatedId:
       return InvalidArgument(where, DescribeFirst(fault.culprit, kernels::kRepeated),
                              ", which that token already has; engine nccl_ep cannot repeat an id");

@@ -8,11 +8,6 @@ namespace {
 constexpr int kMaxExperts = 1 << 16;
 constexpr int kMaxAlignment = 1 << 16;
 
-std::string DescribeShape(const TokenShape& shape) {
-  return StrCat(NameOf(shape.dtype), " tokens of hidden size ", shape.hidden, " with top-k ",
-                shape.top_k);
-}
-
 Status CheckMode(const ExpertParallelOptions& options, int group_size) {
   const int64_t most_tokens = kMaxLinks / group_size;
   if (options.max_tokens < 0 || options.max_tokens > most_tokens) {
@@ -45,6 +40,11 @@ struct Statement {
 };
 
 }  // namespace
+
+std::string DescribeShape(const TokenShape& shape) {
+  return StrCat(NameOf(shape.dtype), " tokens of hidden size ", shape.hidden, " with top-k ",
+                shape.top_k);
+}
 
 std::string Describe(const ExpertParallelOptions& options) {
   std::string text =

@@ -11,6 +11,7 @@ inline constexpr int32_t kMaxLinks = INT32_MAX - 1;  // Of slots or of rows on o
 
 inline bool IsStatic(const ExpertParallelOptions& options) { return options.capacity > 0; }
 
+std::string DescribeShape(const TokenShape& shape);
 // Every option that the members must share, in words.
 std::string Describe(const ExpertParallelOptions& options);
 

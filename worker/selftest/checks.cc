@@ -16,7 +16,6 @@
 namespace muster::selftest {
 namespace {
 
-constexpr DType kFloat = DType::kFloat32;
 constexpr int kExpertsPerRank = 8;
 constexpr int kMaxTokens = 24;
 
@@ -152,8 +151,9 @@ ExpertTimings TimeExperts(Workbench& bench, const Group& group, Engine engine) {
   for (int token = 0; token < num_tokens; ++token) {
     std::ranges::sample(choices, std::back_inserter(ids), kTopK, random);
     std::set<int> ranks = {group.rank()};
-    for (const float id : std::span(ids).last(kTopK))
+    for (const float id : std::span(ids).last(kTopK)) {
       ranks.insert(static_cast<int>(id) / kExpertsPerRank);
+    }
     num_sent += std::ssize(ranks) - 1;
   }
   const Tensor tokens = bench.Zeros(DType::kBFloat16, num_tokens, kHidden);

@@ -116,8 +116,9 @@ int Main(std::span<char*> arguments) {
   Selftest selftest(session, Must(session.GetGroup("world")),
                     has("--nccl-ep") ? Engine::kNcclEp : Engine::kMuster);
   const Report report = selftest.Run();
-  if (session.rank() == 0)
+  if (session.rank() == 0) {
     std::cout << (has("--json") ? report.ToJson() : report.ToText()) << std::flush;
+  }
   selftest.Share(0);  // A rank that fails ends the job, so none may leave before that is printed.
   return report.passed() ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -17,7 +17,8 @@ std::string Fixed(double value) { return StrCat(std::fixed, std::setprecision(2)
 
 // `rows` are of one kind of group and one op.
 void WriteSlowest(std::ostream& out, std::vector<Bandwidth> rows) {
-  std::ranges::stable_sort(rows, {}, &Bandwidth::algbw);
+  std::ranges::sort(rows, {},
+                    [](const Bandwidth& row) { return std::pair(row.algbw(), row.ranks[0]); });
   for (const Bandwidth& row : std::span(rows).first(std::min(rows.size(), kMaxRowsOfAKind))) {
     const std::optional<double> busbw = row.busbw();
     out << std::left << std::setw(7) << row.group << std::setw(12) << row.op << std::right

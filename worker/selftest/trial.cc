@@ -14,8 +14,6 @@
 namespace muster::selftest {
 namespace {
 
-constexpr DType kFloat = DType::kFloat32;
-
 Floats AsFloats(const std::vector<int64_t>& counts) { return {counts.begin(), counts.end()}; }
 
 }  // namespace
@@ -121,8 +119,9 @@ void Attempt::CheckDispatched(std::string_view name, const Dispatched& got,
   const Reference& reference = trial_->reference;
   Expect(StrCat("the weights of ", name), got.weights, kFloat, 1,
          reference.SlotsToRows(rank_, problem.weights));
-  if (!problem.fp8)
+  if (!problem.fp8) {
     return ExpectRows(name, got.rows, reference.Expand(rank_, tokens, problem.hidden));
+  }
   const Reference::Quantized quantized = reference.Quantize(tokens);
   const int num_blocks = (problem.hidden + kScaleBlock - 1) / kScaleBlock;
   Expect(name, got.rows, DType::kFloat8E4M3, problem.hidden,

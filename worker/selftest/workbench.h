@@ -9,6 +9,8 @@
 
 namespace muster::selftest {
 
+inline constexpr DType kFloat = DType::kFloat32;
+
 // What a check needs of one rank's device: a stream, and copies to and from the host. An error is
 // thrown.
 class Workbench {

@@ -14,7 +14,7 @@ class Overlap {
  public:
   // `work` returns a Result<T> from an Operation. What it holds is kept until the wait.
   template <typename T, typename Work>
-  static Pending<T> Start(const Group& group, const CallOptions& call, Work work) {
+  static Pending<T> Start(const Group& group, const CallOptions& call, const Work& work) {
     auto value = std::make_shared<T>();
     auto overlap = std::make_shared<Overlap>(group, call, [=](const Operation& op) -> Status {
       MUSTER_ASSIGN_OR_RETURN(*value, work(op));

@@ -98,8 +98,9 @@ ncclResult_t Combine(const ncclEpHandle& handle, const Parts& in, const Parts& o
       std::memcpy(group.own + weights_at + slots[row] * sizeof(float), in.weights.row(row),
                   sizeof(float));
     }
-    for (int64_t i = 0; i < std::ssize(sums); ++i)
+    for (int64_t i = 0; i < std::ssize(sums); ++i) {
       kernels::StoreFloat(group.own, dtype, i, sums[i]);
+    }
   };
   return Exchange(group, bytes, stream, offer, [=, &group] {
     const auto add_ranks = [&](const Matrix& to, DType type, size_t offset) {
