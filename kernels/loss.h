@@ -76,14 +76,14 @@ struct TotalLoss {
 // Once: adds a micro-batch to its step, and scales it by the step's denominator.
 struct AddMicroBatch {
   MUSTER_HOST_DEVICE void operator()(int64_t /*once*/) const {
-    step_sum->sum += micro_batch->sum;
+    if (step_sum != nullptr) step_sum->sum += micro_batch->sum;
     const float per_token = step_total->token_gradient;
     *out = {per_token != 0 ? static_cast<float>(micro_batch->sum * per_token) : 0, 0, per_token};
   }
 
   const LossSum* micro_batch;
   const LossTotal* step_total;
-  LossSum* step_sum;
+  LossSum* step_sum;  // Null for a micro-batch that is repeated.
   LossTotal* out;
 };
 

@@ -1,3 +1,5 @@
+#include <muster/interrupt.h>
+
 #include "tests/library/harness.h"
 
 namespace muster::test {
@@ -51,6 +53,37 @@ TEST_P(Failures, EveryWaitHasADeadline) {
       [&](const std::string& first, const std::string& second) {
         EXPECT_THAT(first + second, Mentions("did not finish within " + seconds + " s"));
       });
+}
+
+TEST_P(Failures, AnInterruptEndsAWaitAndNothingElseDoes) {
+  static thread_local int checks_left = 0;  // Only rank 0 sets it, so rank 1 keeps waiting.
+  SetInterruptCheck([] { return --checks_left == 0; });
+  Run(2, [](Rank& r) {
+    const ExpertParallel experts = r.Experts({.num_experts = 2});
+    const Tensor one = r.Upload({1}, DType::kFloat32);
+    const Tensor id = r.Upload({0}, DType::kInt32);
+    if (r.rank == 1) std::this_thread::sleep_for(std::chrono::milliseconds(400));
+    EXPECT_EQ(Must(experts.Dispatch(one, id, one, r.call)).rows.rows, r.rank == 0 ? 2 : 0);
+    if (r.rank == 1) return void(r.Hear("interrupted"));
+    r.Finish();
+    checks_left = 2;
+    EXPECT_EQ(experts.Dispatch(one, id, one, r.call).status().code(), StatusCode::kCancelled);
+    EXPECT_THAT(ErrorOf(r.world.Health()), Mentions("group world was interrupted"));
+    r.Tell("interrupted");
+  });
+  SetInterruptCheck(nullptr);
+}
+
+TEST_P(Failures, ACallersOwnRefusalReachesEveryRankAndLeavesTheGroupUsable) {
+  Run(2, [](Rank& r) {
+    const ExpertParallel experts = r.Experts({.num_experts = 2});
+    const Tensor one = r.Upload({1}, DType::kFloat32);
+    const Tensor id = r.Upload({0}, DType::kInt32);
+    EXPECT_THAT(ErrorOf(r.rank == 1 ? experts.RefuseDispatch("tokens is fp64", r.call)
+                                    : experts.Dispatch(one, id, one, r.call).status()),
+                Mentions("on rank 1: tokens is fp64"));
+    EXPECT_EQ(Must(experts.Dispatch(one, id, one, r.call)).rows.rows, r.rank == 0 ? 2 : 0);
+  });
 }
 
 // Has room for counts and links, but not for rows.

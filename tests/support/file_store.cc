@@ -28,7 +28,7 @@ Status FileStore::Set(const std::string& key, const std::string& value) {
 }
 
 Result<std::string> FileStore::Get(const std::string& key, std::chrono::milliseconds timeout) {
-  const internal::Deadline deadline(timeout);
+  internal::Deadline deadline(timeout);
   do {
     if (std::optional<std::string> value = Find(key)) return *std::move(value);
   } while (deadline.Pause());

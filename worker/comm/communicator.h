@@ -9,7 +9,7 @@
 
 #include <muster/group.h>
 
-#include "common/errors.h"
+#include "worker/comm/deadline.h"
 #include "worker/comm/first_error.h"
 
 namespace muster::internal {
@@ -25,11 +25,6 @@ struct Membership {
   std::string address;
   std::chrono::milliseconds timeout{};  // For every wait.
 };
-
-inline Status TimedOut(std::string_view what, std::chrono::milliseconds timeout) {
-  return Error(StatusCode::kDeadlineExceeded, what, " did not finish within ",
-               std::chrono::duration<double>(timeout).count(), " s (MUSTER_OP_TIMEOUT)");
-}
 
 // One message of an exchange. It is never empty, and never for this rank itself.
 struct Transfer {
@@ -56,7 +51,8 @@ class Communicator {
   virtual Status Exchange(std::span<const Transfer> sends, std::span<const Transfer> receives,
                           Stream stream) = 0;
 
-  // Looks for a failure in work that was queued earlier, and aborts if there is one.
+  // Looks for a failure in work that was queued earlier, and aborts if there is one. It also lets a
+  // thread that is blocked here notice an interrupt.
   virtual void Poll() = 0;
 
   // Ends all work, present and future, with `cause`. Returns the first cause that there was.

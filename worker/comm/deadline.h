@@ -3,17 +3,24 @@
 #include <chrono>
 #include <thread>
 
+#include "worker/comm/interrupt.h"
+
 namespace muster::internal {
 
 using Clock = std::chrono::steady_clock;
+
+inline Status TimedOut(std::string_view what, std::chrono::milliseconds timeout) {
+  return Error(StatusCode::kDeadlineExceeded, what, " did not finish within ",
+               std::chrono::duration<double>(timeout).count(), " s (MUSTER_OP_TIMEOUT)");
+}
 
 // Paces a polling loop: it spins while an answer is likely to come soon, and sleeps after that.
 class Deadline {
  public:
   explicit Deadline(std::chrono::milliseconds timeout) : timeout_(timeout) {}
 
-  // Pauses before the next try. False once the time is up.
-  bool Pause() const {
+  // Pauses before the next try. False once the time is up, or the program wants the wait ended.
+  bool Pause() {
     const Clock::duration waited = Clock::now() - start_;
     if (waited < std::chrono::milliseconds(2)) {
       std::this_thread::yield();
@@ -22,12 +29,23 @@ class Deadline {
       std::this_thread::sleep_for(
           std::min<Clock::duration>(waited / 100, std::chrono::milliseconds(1)));
     }
-    return waited < timeout_;
+    if (waited >= next_check_) {
+      next_check_ = waited + kInterruptInterval;
+      interrupted_ = IsInterrupted();
+    }
+    return !interrupted_ && waited < timeout_;
+  }
+
+  // Why Pause gave up on `what`.
+  Status Missed(std::string_view what) const {
+    return interrupted_ ? Interrupted(what) : TimedOut(what, timeout_);
   }
 
  private:
   Clock::time_point start_ = Clock::now();
   std::chrono::milliseconds timeout_;
+  Clock::duration next_check_ = kInterruptInterval;
+  bool interrupted_ = false;
 };
 
 }  // namespace muster::internal

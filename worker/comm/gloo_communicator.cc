@@ -129,12 +129,7 @@ class GlooCommunicator final : public Communicator {
       for (size_t i = 0; i < pending_.size() && status.ok(); ++i) {
         const bool receiving = i < receives.size();
         peer = receiving ? receives[i].peer : sends[i - receives.size()].peer;
-        const auto left =
-            std::max(std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()),
-                     std::chrono::milliseconds(1));
-        if (!(receiving ? pending_[i]->waitRecv(left) : pending_[i]->waitSend(left))) {
-          status = error();
-        }
+        status = Await(*pending_[i], receiving, deadline);
       }
     } catch (const std::exception& failure) {
       status = Abort(Clock::now() < deadline
@@ -148,8 +143,13 @@ class GlooCommunicator final : public Communicator {
     return status;
   }
 
-  // No work outlasts its call.
-  void Poll() override {}
+  // No work outlasts its call, so this only wakes a long wait. That leaves the transfer going.
+  void Poll() override {
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (!lock.owns_lock() || Clock::now() < next_waking_) return;
+    next_waking_ = Clock::now() + kInterruptInterval;
+    WakeWaits();
+  }
   void Close() override {}
 
  private:
@@ -180,6 +180,7 @@ class GlooCommunicator final : public Communicator {
     constexpr uint64_t kSlot = 0;
     const std::lock_guard lock(mutex_);
     MUSTER_RETURN_IF_ERROR(error());
+    next_waking_ = Clock::now() + kInterruptInterval;
     for (const auto& [peer, data, bytes] : receives) {
       pending_.emplace_back(context_->createUnboundBuffer(data, bytes))->recv(peer, kSlot);
     }
@@ -189,9 +190,25 @@ class GlooCommunicator final : public Communicator {
     return {};
   }
 
+  Status Await(gloo::transport::UnboundBuffer& buffer, bool receiving, Clock::time_point deadline) {
+    while (true) {
+      const auto left =
+          std::max(std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()),
+                   std::chrono::milliseconds(1));
+      if (receiving ? buffer.waitRecv(left) : buffer.waitSend(left)) return {};
+      MUSTER_RETURN_IF_ERROR(error());
+      if (IsInterrupted()) return Abort(Interrupted("an exchange in group " + membership_.name));
+    }
+  }
+
   void Interrupt() override {
     const std::lock_guard lock(mutex_);
     if (context_ != nullptr) context_->closeConnections();
+    WakeWaits();
+  }
+
+  // Needs the lock.
+  void WakeWaits() {
     for (const auto& buffer : pending_) {
       buffer->abortWaitRecv();
       buffer->abortWaitSend();
@@ -203,6 +220,7 @@ class GlooCommunicator final : public Communicator {
   std::mutex mutex_;
   std::shared_ptr<gloo::Context> context_;
   std::vector<std::unique_ptr<gloo::transport::UnboundBuffer>> pending_;
+  Clock::time_point next_waking_;  // Guarded by mutex_.
 };
 
 }  // namespace

@@ -144,9 +144,9 @@ class NcclCommunicator final : public Communicator {
   template <typename Function>
   Status Issue(Function function, std::chrono::milliseconds timeout) {
     MUSTER_ASSIGN_OR_RETURN(bool settled, Call(function));
-    for (const Deadline deadline(timeout); !settled;) {
+    for (Deadline deadline(timeout); !settled;) {
       if (!deadline.Pause()) {
-        return Abort(TimedOut(StrCat("an NCCL call in group ", membership_.name), timeout));
+        return Abort(deadline.Missed(StrCat("an NCCL call in group ", membership_.name)));
       }
       MUSTER_ASSIGN_OR_RETURN(settled, Call([&] { return State(); }));
     }

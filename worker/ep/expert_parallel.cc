@@ -59,6 +59,12 @@ Result<Dispatched> ExpertParallel::Dispatch(TensorView tokens, const Plan& plan,
   return state_->Run(call, &Layer::Replay, tokens, plan.state(), weights);
 }
 
+Status ExpertParallel::RefuseDispatch(const std::string& problem, const CallOptions& call) const {
+  return state_
+      ->Run(call, &Layer::Route, TensorView(), TensorView(), TensorView(), InvalidArgument(problem))
+      .status();
+}
+
 Result<Tensor> ExpertParallel::Combine(TensorView rows, const Plan& plan,
                                        std::optional<TensorView> weights,
                                        const CallOptions& call) const {

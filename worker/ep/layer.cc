@@ -55,9 +55,14 @@ Result<Layer> Layer::Create(const Operation& op, const ExpertParallelOptions& op
 
 Result<Dispatched> Layer::Dispatch(const Operation& op, const TensorView& tokens,
                                    const TensorView& expert_ids, const TensorView& weights) {
+  return Route(op, tokens, expert_ids, weights,
+               CheckArguments(options_, op.membership().size(), tokens, expert_ids, weights));
+}
+
+Result<Dispatched> Layer::Route(const Operation& op, const TensorView& tokens,
+                                const TensorView& expert_ids, const TensorView& weights,
+                                const Status& problem) {
   MUSTER_RETURN_IF_ERROR(CheckMayWait(op));
-  const Status problem =
-      CheckArguments(options_, op.membership().size(), tokens, expert_ids, weights);
   if (IsStatic(options_)) MUSTER_RETURN_IF_ERROR(problem);
   Region region = op.Begin(Op::kEpDispatch, 0, label_);
   MUSTER_ASSIGN_OR_RETURN(Routing routing, counts_.Run(op, tokens, expert_ids, problem));

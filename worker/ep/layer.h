@@ -17,6 +17,10 @@ class Layer {
 
   Result<Dispatched> Dispatch(const Operation& op, const TensorView& tokens,
                               const TensorView& expert_ids, const TensorView& weights);
+  // Dispatch, once `problem` says what is wrong with its arguments.
+  Result<Dispatched> Route(const Operation& op, const TensorView& tokens,
+                           const TensorView& expert_ids, const TensorView& weights,
+                           const Status& problem);
   Result<Dispatched> Replay(const Operation& op, const TensorView& tokens, const PlanPointer& plan,
                             const TensorView& weights);
   Result<Tensor> Combine(const Operation& op, const TensorView& rows, const PlanPointer& plan,

@@ -35,8 +35,7 @@ struct Envelope {
 
 Status AwaitInput(const UniqueFd& socket, std::chrono::milliseconds timeout) {
   const auto deadline = std::chrono::steady_clock::now() + timeout;
-  pollfd input = {socket.get(), POLLIN};
-  while (poll(&input, 1, static_cast<int>(std::min<int64_t>(timeout.count(), 100))) <= 0) {
+  while (!HasInput(socket, std::min(timeout, std::chrono::milliseconds(100)))) {
     if (std::chrono::steady_clock::now() >= deadline) {
       return Error(StatusCode::kDeadlineExceeded, "no answer in ", timeout.count() / 1e3, " s");
     }
@@ -91,6 +90,11 @@ Status Send(const UniqueFd& socket, std::string_view bytes, int descriptor) {
     return SystemError("cannot write to the agent's socket");
   }
   return {};
+}
+
+bool HasInput(const UniqueFd& socket, std::chrono::milliseconds patience) {
+  pollfd input = {socket.get(), POLLIN};
+  return poll(&input, 1, static_cast<int>(patience.count())) > 0;
 }
 
 Result<Packet> Receive(const UniqueFd& socket, std::chrono::milliseconds timeout) {

@@ -123,13 +123,23 @@ Result<LossAccumulator> LossAccumulator::Create(const Group& group, TokenCount s
 }
 
 Result<Loss> LossAccumulator::Add(TensorView losses, TensorView mask, const CallOptions& call) {
+  return Share(losses, mask, sum_.get(), call);
+}
+
+Result<Loss> LossAccumulator::Repeat(TensorView losses, TensorView mask,
+                                     const CallOptions& call) const {
+  return Share(losses, mask, nullptr, call);
+}
+
+Result<Loss> LossAccumulator::Share(TensorView losses, TensorView mask, void* step_sum,
+                                    const CallOptions& call) const {
   MUSTER_RETURN_IF_ERROR(CheckMasked(losses, mask));
   MUSTER_ASSIGN_OR_RETURN(const Operation op, Operation::OpenLocal(group_, call));
   MUSTER_ASSIGN_OR_RETURN(const Array<LossSum> micro_batch, Sum(op, losses, mask));
   MUSTER_ASSIGN_OR_RETURN(Tensor share, NewTotal(op));
   MUSTER_RETURN_IF_ERROR(op.ForEach(
       1, kernels::AddMicroBatch{micro_batch.get(), total_.data<LossTotal>(),
-                                static_cast<LossSum*>(sum_.get()), share.data<LossTotal>()}));
+                                static_cast<LossSum*>(step_sum), share.data<LossTotal>()}));
   return Loss(group_, std::move(share), losses, mask);
 }
 

@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "common/errors.h"
+#include "worker/comm/deadline.h"
 
 namespace muster::internal {
 namespace {
@@ -56,12 +56,14 @@ Result<ipc::Packet> AgentClient::Ask(ipc::Verb verb, const std::string& key,
       ipc::Connect(contact_.socket, std::chrono::ceil<std::chrono::seconds>(timeout)));
   MUSTER_RETURN_IF_ERROR(ipc::Send(
       socket, ipc::EncodeRequest({verb, contact_.generation, contact_.local_rank, key, value})));
-  Result<ipc::Packet> reply = ipc::Receive(socket, timeout);
-  if (reply.status().code() == StatusCode::kDeadlineExceeded && !key.empty()) {
-    return Error(StatusCode::kDeadlineExceeded, "the rendezvous on '", key, "' got ",
-                 reply.status().message(), " (MUSTER_OP_TIMEOUT). Is musterd running, and does ",
-                 "every member make this group?");
+  for (Deadline deadline(timeout); !ipc::HasInput(socket, kInterruptInterval);) {
+    if (deadline.Pause()) continue;
+    if (key.empty()) return deadline.Missed("attaching to muster-worker");
+    const Status missed = deadline.Missed(StrCat("the rendezvous on '", key, "'"));
+    return Error(missed.code(), missed.message(),
+                 ". Is musterd running, and does every member make this group?");
   }
+  Result<ipc::Packet> reply = ipc::Receive(socket, timeout);
   if (!reply.ok()) return reply;
   MUSTER_ASSIGN_OR_RETURN(reply->bytes, ipc::DecodeReply(reply->bytes));
   return reply;

@@ -47,18 +47,38 @@ Result<Group> GroupState::Connect(std::shared_ptr<Runtime> runtime, Membership m
   return group;
 }
 
-}  // namespace internal
-
-Result<Group> Group::Create(Store& store, const GroupOptions& options) {
+Result<Membership> GroupState::MembershipOf(const GroupOptions& options) {
   if (options.size > kMaxWorldSize || options.rank < 0 || options.rank >= options.size) {
     return InvalidArgument("rank ", options.rank, " of ", options.size, " is no place in a group");
   }
-  std::vector<int> ranks(options.size);
-  std::iota(ranks.begin(), ranks.end(), 0);
+  std::vector<int> ranks = options.ranks;
+  if (ranks.empty()) {
+    ranks.resize(options.size);
+    std::iota(ranks.begin(), ranks.end(), 0);
+  }
+  if (std::ssize(ranks) != options.size) {
+    return InvalidArgument("ranks lists ", ranks.size(), " but size is ", options.size);
+  }
+  return Membership{options.name, std::move(ranks), options.rank, options.address};
+}
+
+void GroupState::Abort(const Status& cause) const {
+  if (communicator_ != nullptr) std::ignore = communicator_->Abort(cause);
+}
+
+void GroupState::Await(const std::shared_future<Status>& started) const {
+  while (started.wait_for(kInterruptInterval) != std::future_status::ready) {
+    if (IsInterrupted()) Abort(Interrupted(StrCat("a started call in group ", membership_.name)));
+  }
+}
+
+}  // namespace internal
+
+Result<Group> Group::Create(Store& store, const GroupOptions& options) {
+  MUSTER_ASSIGN_OR_RETURN(auto membership, internal::GroupState::MembershipOf(options));
   MUSTER_ASSIGN_OR_RETURN(auto runtime,
                           internal::Runtime::Create(options.device, options.device_index, {}));
-  return internal::GroupState::Connect(
-      std::move(runtime), {options.name, std::move(ranks), options.rank, options.address}, store);
+  return internal::GroupState::Connect(std::move(runtime), std::move(membership), store);
 }
 
 const std::string& Group::name() const { return state_->membership().name; }
@@ -67,6 +87,10 @@ int Group::size() const { return state_->membership().size(); }
 const std::vector<int>& Group::ranks() const { return state_->membership().ranks; }
 DeviceKind Group::device() const { return state_->runtime().device().kind(); }
 Allocator& Group::allocator() const { return state_->runtime().device(); }
+
+void Group::Abort(std::string cause) const {
+  state_->Abort({StatusCode::kAborted, std::move(cause)});
+}
 
 Status Group::Health() const {
   MUSTER_RETURN_IF_ERROR(internal::Operation::OpenLocal(*this, {}).status());

@@ -15,6 +15,7 @@ class GroupState {
   // Collective.
   static Result<Group> Connect(std::shared_ptr<Runtime> runtime, Membership membership,
                                Store& store);
+  static Result<Membership> MembershipOf(const GroupOptions& options);
   GroupState(std::shared_ptr<Runtime> runtime, Membership membership);
   GroupState(const GroupState&) = delete;
   ~GroupState();
@@ -24,6 +25,10 @@ class GroupState {
   const Membership& membership() const { return membership_; }
   // Null in a group of one, which needs neither NCCL nor a socket.
   Communicator* communicator() const { return communicator_.get(); }
+
+  void Abort(const Status& cause) const;
+  // Waits for a call that another thread runs. An interrupt ends that call.
+  void Await(const std::shared_future<Status>& started) const;
 
   OpIdentity Identify(NameId op, NameId label) const {
     return {op, label, name_id_, membership_.size()};

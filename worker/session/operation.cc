@@ -38,7 +38,9 @@ std::string Describe(const TensorView& view) {
 }
 
 Result<Operation> Operation::Open(const Group& group, const CallOptions& call) {
-  if (const auto& started = group.state().latest_started(); started.valid()) started.wait();
+  if (const auto& started = group.state().latest_started(); started.valid()) {
+    group.state().Await(started);
+  }
   return OpenLocal(group, call);
 }
 
@@ -102,7 +104,7 @@ Status Operation::Exchange(std::span<const Transfer> sends,
 
 Status Operation::Synchronize(Event& event, std::string_view what) const {
   MUSTER_RETURN_IF_ERROR(event.Record(stream()));
-  const Deadline deadline(membership().timeout);
+  Deadline deadline(membership().timeout);
   while (true) {
     MUSTER_ASSIGN_OR_RETURN(const bool done, event.IsDone());
     // Checked even when done: an aborted collective also finishes, and leaves garbage.
@@ -110,7 +112,7 @@ Status Operation::Synchronize(Event& event, std::string_view what) const {
     MUSTER_RETURN_IF_ERROR(Health());
     if (done) return {};
     if (!deadline.Pause()) {
-      Status late = TimedOut(StrCat(what, " in group ", membership().name), membership().timeout);
+      Status late = deadline.Missed(StrCat(what, " in group ", membership().name));
       Abort(late);
       return late;
     }
@@ -146,10 +148,6 @@ Status Operation::Health() const {
   MUSTER_RETURN_IF_ERROR(runtime.Explain(runtime.failure()));
   const Communicator* communicator = group_->communicator();
   return communicator != nullptr ? runtime.Explain(communicator->error()) : Status();
-}
-
-void Operation::Abort(const Status& cause) const {
-  if (group_->communicator() != nullptr) std::ignore = group_->communicator()->Abort(cause);
 }
 
 }  // namespace muster::internal

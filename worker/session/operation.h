@@ -91,7 +91,7 @@ class Operation {
 
   Status GatherToHost(const void* own, void* all, size_t bytes, std::string_view what) const;
   Status Health() const;
-  void Abort(const Status& cause) const;
+  void Abort(const Status& cause) const { group_->Abort(cause); }
 
   GroupState* group_;
   CallOptions call_;

@@ -19,7 +19,10 @@ Overlap::Overlap(Group group, const CallOptions& call, std::function<Status(cons
 Overlap::~Overlap() { std::ignore = Join(); }
 
 Status Overlap::Join() {
-  if (thread_.valid()) return thread_.get();
+  if (thread_.valid()) {
+    group_.state().Await(thread_);
+    return thread_.get();
+  }
   if (const std::unique_ptr<Event> done = std::move(event_)) {
     MUSTER_RETURN_IF_ERROR(group_.state().runtime().device().MakeCurrent());
     MUSTER_RETURN_IF_ERROR(done->Precede(call_.stream));

@@ -4,6 +4,8 @@
 #include <csignal>
 #include <cstdlib>
 
+#include <muster/interrupt.h>
+
 #include "worker/session/process_bound.h"
 
 namespace muster::internal {
@@ -40,10 +42,8 @@ Result<std::shared_ptr<Runtime>> Runtime::Create(DeviceKind kind, int device_ind
     runtime->profiler_ = std::make_unique<Profiler>(**page, runtime->device(), std::move(steps));
     runtime->page_ = std::move(page);
   }
-  if (runtime->page_ || runtime->device().is_async()) {
-    runtime->background_ = std::jthread(
-        [self = runtime.get()](const std::stop_token& stop) { self->RunInBackground(stop); });
-  }
+  runtime->background_ = std::jthread(
+      [self = runtime.get()](const std::stop_token& stop) { self->RunInBackground(stop); });
   return runtime;
 }
 
@@ -61,7 +61,7 @@ void Runtime::Watch(const std::shared_ptr<Communicator>& communicator) {
 Status Runtime::Explain(const Status& error) const {
   if (error.code() != StatusCode::kUnavailable || !page_) return error;
   const bool has_waited = (*page_)->lost_peer.exchange(1) != 0;
-  for (const Deadline deadline(kCauseWait); !has_waited && JobFailure().ok() && deadline.Pause();) {
+  for (Deadline deadline(kCauseWait); !has_waited && JobFailure().ok() && deadline.Pause();) {
   }
   MUSTER_RETURN_IF_ERROR(JobFailure());
   return error;
@@ -94,7 +94,7 @@ void Runtime::LookForFailure() {
 
 void Runtime::Flush() {
   const auto pending = [&] { return failure().ok() && !profiler_->Collect(); };
-  for (const Deadline deadline(op_timeout_); pending() && deadline.Pause();) {
+  for (Deadline deadline(op_timeout_); pending() && deadline.Pause();) {
   }
   profiler_->DropUnfinished();
 }
@@ -139,3 +139,5 @@ void Runtime::Tend() {
 }
 
 }  // namespace muster::internal
+
+void muster::SetInterruptCheck(bool (*check)()) { internal::interrupt_check = check; }

@@ -78,6 +78,8 @@ Session::Session(Session&& other) noexcept = default;
 Session& Session::operator=(Session&& other) noexcept = default;
 Session::~Session() = default;
 
+void Session::Flush() { state_->runtime->Flush(); }
+
 int Session::rank() const { return state_->welcome.rank; }
 int Session::world_size() const { return state_->layout.world(); }
 int Session::local_rank() const { return state_->agent.contact().local_rank; }
@@ -116,6 +118,21 @@ Result<Group> Session::GetGroup(std::string_view name) {
   }
   return *slot.group;
 }
+
+Result<std::vector<std::vector<int>>> Session::ListGroups(std::string_view name) const {
+  MUSTER_ASSIGN_OR_RETURN(const GroupAxes axes, GroupAxes::Parse(name));
+  return state_->layout.Groups(axes);
+}
+
+Result<Group> Session::CreateGroup(Store& store, const GroupOptions& options) {
+  if (options.device != device() || options.device_index != device_index()) {
+    return InvalidArgument("group ", options.name, " is not on this worker's device");
+  }
+  MUSTER_ASSIGN_OR_RETURN(auto membership, internal::GroupState::MembershipOf(options));
+  return internal::GroupState::Connect(state_->runtime, std::move(membership), store);
+}
+
+Store& Session::store() const { return state_->agent; }
 
 Region Session::Timed(std::string_view name, const RegionOptions& options) {
   return state_->Begin(state_->Identify(name, options.label, options.group), options.bytes,

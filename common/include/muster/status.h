@@ -10,6 +10,7 @@ namespace muster {
 // The values are gRPC's, for the codes that both have.
 enum class StatusCode {
   kOk = 0,
+  kCancelled = 1,           // The program ended a wait: see SetInterruptCheck.
   kInvalidArgument = 3,     // The caller's input is wrong. Nothing was changed.
   kDeadlineExceeded = 4,    // A wait ran out.
   kResourceExhausted = 8,   // Memory ran out, or a limit was reached.

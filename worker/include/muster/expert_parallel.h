@@ -110,6 +110,10 @@ class MUSTER_EXPORT ExpertParallel {
   Result<Dispatched> Dispatch(TensorView tokens, TensorView expert_ids, TensorView weights,
                               const CallOptions& call = {}) const;
 
+  // For a caller that has found `problem` with its own arguments. In eager mode it takes part in
+  // the others' Dispatch, so that every rank gets that error. Returns the error.
+  Status RefuseDispatch(const std::string& problem, const CallOptions& call = {}) const;
+
   // Static dispatch and the methods below check their arguments before they send anything. So an
   // error reaches this rank alone, and the others wait for it to call again.
 

@@ -29,6 +29,7 @@ struct GroupOptions {
   DeviceKind device = DeviceKind::kCpu;
   int device_index = 0;
   std::string address = "127.0.0.1";  // Where the other members can reach this one, on the CPU.
+  std::vector<int> ranks;  // The members' ranks in the job, for errors. By default, from 0.
 };
 
 // A handle: copies are the same group. Every member must make the same collective calls in the
@@ -44,7 +45,7 @@ class MUSTER_EXPORT Group {
   const std::string& name() const;
   int rank() const;  // Within the group.
   int size() const;
-  const std::vector<int>& ranks() const;  // The members' ranks in the job, ascending.
+  const std::vector<int>& ranks() const;  // The members' ranks in the job.
   DeviceKind device() const;
   Allocator& allocator() const;  // The default one.
 
@@ -53,6 +54,10 @@ class MUSTER_EXPORT Group {
 
   // As Session::Health, for a group that has no session. It never waits.
   Status Health() const;
+
+  // Ends this member's calls, present and future, with `cause`, and closes its connections. Any
+  // thread may call it. It does nothing to a group of one.
+  void Abort(std::string cause) const;
 
   internal::GroupState& state() const { return *state_; }
 

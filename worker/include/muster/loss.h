@@ -74,6 +74,9 @@ class MUSTER_EXPORT LossAccumulator {
   // Returns this micro-batch's scaled share of the loss, ready for backward. Not collective.
   Result<Loss> Add(TensorView losses, TensorView mask, const CallOptions& call = {});
 
+  // The same share again, for activation recomputation. It adds nothing to the step's loss.
+  Result<Loss> Repeat(TensorView losses, TensorView mask, const CallOptions& call = {}) const;
+
   // The group's loss for the step, as one fp32 on the device. Collective.
   Result<Tensor> Value(const CallOptions& call = {}) const;
 
@@ -83,6 +86,10 @@ class MUSTER_EXPORT LossAccumulator {
         options_(options),
         sum_(std::move(sum)),
         total_(std::move(total)) {}
+
+  // `step_sum` may be null.
+  Result<Loss> Share(TensorView losses, TensorView mask, void* step_sum,
+                     const CallOptions& call) const;
 
   Group group_;
   LossOptions options_;

@@ -3,6 +3,7 @@
 
 #include <muster/expert_parallel.h>
 #include <muster/group.h>
+#include <muster/interrupt.h>
 #include <muster/loss.h>
 #include <muster/pending.h>
 #include <muster/region.h>

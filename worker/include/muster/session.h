@@ -53,8 +53,10 @@ class MUSTER_EXPORT Session {
 
   Session(Session&& other) noexcept;
   Session& operator=(Session&& other) noexcept;
-  // Waits for the steps and the timed ops that the device has yet to finish.
-  ~Session();
+  ~Session();  // Flushes.
+
+  // Waits for the steps and the timed ops that the device has yet to finish, and reports them.
+  void Flush();
 
   int rank() const;
   int world_size() const;
@@ -77,6 +79,12 @@ class MUSTER_EXPORT Session {
   Result<std::vector<int>> GetGroupRanks(std::string_view name) const;
   // The first call for a name connects its members, so it waits for all of them and for no others.
   Result<Group> GetGroup(std::string_view name);
+  // Every group of that kind in the job, in the same order on all ranks.
+  Result<std::vector<std::vector<int>>> ListGroups(std::string_view name) const;
+  // As Group::Create, but on this worker's device, profiled, and told of the job's failure.
+  Result<Group> CreateGroup(Store& store, const GroupOptions& options);
+  // The daemon's key-value store, which a restart empties. For set-up and errors, not for steps.
+  Store& store() const;
 
   // Begins a region that `muster profile on --ops NAME` can select. Names are cut at 64 bytes.
   // Nothing is timed under graph capture, so put one round the graph's launch.
