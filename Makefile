@@ -1,6 +1,5 @@
 # A thin front for CMake's presets, which work without it.
 
-TOOLS := build/tools
 JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 DEVICE ?= cpu
@@ -8,13 +7,17 @@ KIT ?= build/gpu-kit
 # The simulated GPU is built against CUDA's real headers.
 HAS_CUDA = grep -qs 'MUSTER_FOUND_CUDA:INTERNAL=ON' build/CMakeCache.txt
 
-.PHONY: build demo test bench gpu-kit gpu-check gpu-rehearsal lint format clean
+.PHONY: build python demo test bench gpu-kit gpu-check gpu-rehearsal lint format clean
 .NOTPARALLEL:
 
 build:
 	@scripts/setup.sh build
 	cmake --preset release --log-level=NOTICE $(CMAKE_FLAGS)
 	cmake --build --preset release --parallel $(JOBS) --target muster
+
+python: build
+	@scripts/setup.sh python
+	@scripts/install-python.sh $(CMAKE_FLAGS)
 
 demo: build
 	@scripts/demo.sh build/bin
@@ -24,10 +27,10 @@ test:
 	$(call suite,release)
 	@if $(HAS_CUDA); then $(call suite,sim) && $(call suite,cpu); \
 	else echo "Skipped the simulated GPU's tests, which need a CUDA toolkit's headers and nccl.h."; fi
-	$(TOOLS)/venv/bin/pytest
+	@scripts/install-python.sh $(CMAKE_FLAGS)
+	.venv/bin/pytest
 
-bench:
-	@scripts/setup.sh bench
+bench: python
 	$(call compile,release) --target benchmarks
 	@scripts/bench.sh $(DEVICE)
 
@@ -54,7 +57,7 @@ format:
 	@scripts/lint.sh --fix
 
 clean:
-	rm -rf build
+	rm -rf build .venv
 
 # Each takes a preset.
 compile = cmake --preset $(1) --log-level=NOTICE -DMUSTER_TESTS=ON $(CMAKE_FLAGS) && \

@@ -4,12 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 device=${1:?usage: bench.sh cpu|cuda}
-python=python3
-$python -c 'import torch' 2>/dev/null || python=build/tools/torch/bin/python
-if ! command -v $python >/dev/null; then
-  echo "The baseline needs PyTorch. Install it for python3, or install micromamba." >&2
-  exit 1
-fi
+python=.venv/bin/python
 flags=()
 if [[ $device == cuda ]]; then flags+=(--cuda); fi
 

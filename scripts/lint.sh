@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-ruff=build/tools/venv/bin/ruff
+ruff=.venv/bin/ruff
 files() { git ls-files --cached --others --exclude-standard -- "$@"; }
 mapfile -t sources < <(files '*.cc' '*.h' '*.cu' '*.cuh')
 
@@ -16,13 +16,14 @@ fi
 clang-format-19 --dry-run --Werror "${sources[@]}"
 "$ruff" format --check --quiet
 "$ruff" check --quiet
-build/tools/venv/bin/mypy
+.venv/bin/mypy
 files '*.sh' .ci/run | xargs shellcheck
 
 # clang-tidy reads a build of its own, in which it sees the .cu files as the simulator does. It
 # takes each target as one batch, so it finds any clash of names that a smaller batch could have.
 configure() {
   cmake -S . -B build/lint -G Ninja --log-level=ERROR -DMUSTER_TESTS=ON \
+    -DMUSTER_PYTHON=ON -DPython_EXECUTABLE="$PWD/.venv/bin/python" \
     -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 "$@" >/dev/null
 }
 configure -DMUSTER_CUDA=AUTO
@@ -33,5 +34,5 @@ else
 fi
 cmake --build build/lint --target muster_generated >/dev/null
 run-clang-tidy-19 -p build/lint -quiet -j "$(nproc)" -extra-arg=-Wno-unknown-warning-option \
-  -source-filter "^$PWD/(?!build/lint/proto/)" 2>&1 |
+  -source-filter "^$PWD/(?!build/lint/proto/|\.venv/)" 2>&1 |
   grep -vE '^([0-9]+ warnings? generated\.|)$'

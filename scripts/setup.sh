@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
-# Installs whatever is missing for `build`, `test`, `lint`, `bench` or `kit`, and says what that is.
-# System packages come from apt. Everything else goes under build/tools.
+# Installs whatever is missing for `build`, `python`, `test`, `lint` or `kit`, and says what that is.
+# System packages come from apt. Python's go in .venv, and everything else under build/tools.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-purpose=${1:?usage: setup.sh build|test|lint|bench|kit}
+purpose=${1:?usage: setup.sh build|python|test|lint|kit}
 tools=build/tools
-python_tools=(mypy==1.16.1 pytest==8.3.5 ruff==0.11.13)
+uv=uv==0.13.15
 nccl_extensions=nccl-extensions==0.1.0
 
 packages=(
@@ -15,7 +15,7 @@ packages=(
   nlohmann-json3-dev pkgconf protobuf-compiler protobuf-compiler-grpc python3-venv
 )
 if [[ $purpose != build ]]; then
-  packages+=(iproute2 libbenchmark-dev libboost-context-dev libgmock-dev libgtest-dev)
+  packages+=(iproute2 libbenchmark-dev libboost-context-dev libgmock-dev libgtest-dev python3-dev)
 fi
 if [[ $purpose == lint ]]; then
   packages+=(clang-format-19 clang-tidy-19 git libclang-rt-19-dev shellcheck)
@@ -53,12 +53,16 @@ pip_install() {
   "$tools/venv/bin/pip" install --quiet --disable-pip-version-check "$@"
 }
 
-install_python_tools() {
-  local stamp=$tools/venv/installed
-  [[ -f $stamp && $(<"$stamp") == "${python_tools[*]}" ]] && return
-  echo "Installing in $tools/venv: ${python_tools[*]}"
-  pip_install "${python_tools[@]}"
-  echo "${python_tools[*]}" >"$stamp"
+# PyPI's PyTorch is some 6 GB, which uv installs in a fraction of pip's time.
+install_python_packages() {
+  [[ -x $tools/venv/bin/uv ]] || pip_install "$uv"
+  [[ -x .venv/bin/python ]] || python3 -m venv .venv
+  local stamp=.venv/installed wanted
+  wanted=$(sed -n '/^\[dependency-groups\]/,/^\]/p' pyproject.toml)
+  [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && return
+  echo "Installing in .venv: pyproject.toml's test group, with PyTorch"
+  "$tools/venv/bin/uv" pip install --quiet --python .venv/bin/python --group test
+  echo "$wanted" >"$stamp"
 }
 
 has_cuda() { command -v nvcc >/dev/null || [[ -x ${CUDA_HOME:-/usr/local/cuda}/bin/nvcc ]]; }
@@ -88,7 +92,7 @@ case $purpose in
 build) if has_cuda; then install_nccl_extensions || echo "Going on without engine nccl_ep."; fi ;;
 kit) install_nccl_extensions ;;
 *)
-  install_python_tools
+  install_python_packages
   if has_cuda; then install_nccl_extensions; fi
   ;;
 esac
@@ -97,7 +101,4 @@ if [[ $purpose == test ]]; then
   if has_cuda && ! command -v cuobjdump >/dev/null; then
     from_conda_forge cuda cuobjdump cuda-cuobjdump cuda-nvdisasm
   fi
-fi
-if [[ $purpose == bench ]] && ! python3 -c 'import torch' 2>/dev/null; then
-  from_conda_forge torch python pytorch-cpu numpy
 fi

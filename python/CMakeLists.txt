@@ -1,0 +1,14 @@
+# The package's extension. It is linked to libmuster alone, so one build serves every PyTorch.
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS binding/calls.cc binding/experts.cc
+                    binding/groups.cc binding/loss.cc binding/module.cc binding/tensors.cc)
+target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(_core PRIVATE Muster::muster)
+set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN)
+set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF COMPILE_OPTIONS -fno-strict-aliasing)
+
+install(TARGETS _core libmuster LIBRARY DESTINATION muster COMPONENT python)

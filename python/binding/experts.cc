@@ -1,0 +1,168 @@
+#include <unistd.h>
+
+#include <array>
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include <muster/expert_parallel.h>
+
+#include "python/binding/tensors.h"
+
+namespace muster::python {
+namespace {
+
+using MaybeInput = std::optional<Input>;
+using Route = std::variant<Plan, Input>;  // A plan to replay, or expert ids.
+
+nb::object ToPython(const Tensor& tensor) { return StorageOf(tensor); }
+nb::object ToPython(const Dispatched& sent) {
+  return nb::make_tuple(StorageOf(sent.rows), StorageOf(sent.weights), StorageOf(sent.scales),
+                        sent.plan);
+}
+
+// A started call, with all that it goes on using.
+template <typename T>
+class Started {
+ public:
+  Started(Pending<T> pending, Call& call, std::vector<Input> inputs)
+      : call_(nb::find(call)),
+        inputs_(std::move(inputs)),
+        pending_(std::make_unique<Pending<T>>(std::move(pending))) {}
+  Started(Started&&) noexcept = default;
+
+  // Dropping it waits, and its thread needs the GIL to allocate. A forked child has no such thread.
+  ~Started() {
+    if (pending_ == nullptr || getpid() != owner_) {
+      std::ignore = pending_.release();
+      return;
+    }
+    const nb::gil_scoped_release released;
+    pending_.reset();
+  }
+
+  nb::object Wait() {
+    return ToPython(WithoutGil([&] { return pending_->Wait(); }));
+  }
+
+ private:
+  nb::object call_;
+  std::vector<Input> inputs_;
+  std::unique_ptr<Pending<T>> pending_;
+  pid_t owner_ = getpid();
+};
+
+ExpertParallel NewExperts(const Group& group, int num_experts, int alignment, std::string name,
+                          int64_t max_tokens, int64_t capacity, bool drop, bool fp8, bool nccl_ep,
+                          const std::optional<std::tuple<Input, int64_t, int>>& shape) {
+  ExpertParallelOptions options = {num_experts,
+                                   alignment,
+                                   std::move(name),
+                                   max_tokens,
+                                   capacity,
+                                   drop ? Overflow::kDrop : Overflow::kRaise,
+                                   fp8,
+                                   nccl_ep ? Engine::kNcclEp : Engine::kMuster};
+  if (shape) {
+    const auto& [of_its_type, hidden, top_k] = *shape;
+    options.shape = {hidden, top_k, ViewOf(of_its_type).dtype};
+  }
+  return WithoutGil([&] { return ExpertParallel::Create(group, options); });
+}
+
+// Calls `work` with the plan or the ids' view, and the other two views.
+template <typename Work>
+auto WithRoute(const Input& tokens, const Route& route, const Input& weights, Work work) {
+  const std::array views = {ViewOf(tokens), ViewOf(weights)};
+  if (const Plan* plan = std::get_if<Plan>(&route)) {
+    return WithoutGil([&] { return work(views[0], *plan, views[1]); });
+  }
+  const TensorView ids = ViewOf(std::get<Input>(route));
+  return WithoutGil([&] { return work(views[0], ids, views[1]); });
+}
+
+nb::object Dispatch(const ExpertParallel& experts, const Input& tokens, const Route& route,
+                    const Input& weights, Call& call) {
+  return ToPython(WithRoute(tokens, route, weights, [&](const auto&... arguments) {
+    return experts.Dispatch(arguments..., call.options());
+  }));
+}
+
+Started<Dispatched> StartDispatch(const ExpertParallel& experts, const Input& tokens,
+                                  const Route& route, const Input& weights, Call& call) {
+  const Input* ids = std::get_if<Input>(&route);
+  const auto start = [&](const auto&... arguments) {
+    return Result(experts.StartDispatch(arguments..., call.options()));
+  };
+  return {WithRoute(tokens, route, weights, start), call, {tokens, weights, ids ? *ids : Input()}};
+}
+
+nb::object Combine(const ExpertParallel& experts, const Input& rows, const Plan& plan,
+                   const MaybeInput& weights, Call& call) {
+  return ToPython(WithoutGil([&, rows = ViewOf(rows), weights = ViewOf(weights)] {
+    return experts.Combine(rows, plan, weights, call.options());
+  }));
+}
+
+Started<Tensor> StartCombine(const ExpertParallel& experts, const Input& rows, const Plan& plan,
+                             const MaybeInput& weights, Call& call) {
+  const auto start = [&, rows = ViewOf(rows), weights = ViewOf(weights)] {
+    return Result(experts.StartCombine(rows, plan, weights, call.options()));
+  };
+  return {WithoutGil(start), call, {rows, weights.value_or(Input())}};
+}
+
+nb::tuple DispatchBackward(const ExpertParallel& experts, const Input& of_rows, const Plan& plan,
+                           const MaybeInput& of_weights, Call& call) {
+  const DispatchGradients gradients =
+      WithoutGil([&, rows = ViewOf(of_rows), weights = ViewOf(of_weights)] {
+        return experts.DispatchBackward(rows, plan, weights, call.options());
+      });
+  return nb::make_tuple(StorageOf(gradients.tokens), StorageOf(gradients.weights));
+}
+
+nb::tuple CombineBackward(const ExpertParallel& experts, const Input& of_tokens,
+                          const MaybeInput& rows, const Plan& plan, const MaybeInput& weights,
+                          Call& call) {
+  const CombineGradients gradients =
+      WithoutGil([&, tokens = ViewOf(of_tokens), rows = ViewOf(rows), weights = ViewOf(weights)] {
+        return experts.CombineBackward(tokens, rows.value_or(TensorView()), plan, weights,
+                                       call.options());
+      });
+  return nb::make_tuple(StorageOf(gradients.rows), StorageOf(gradients.weights));
+}
+
+}  // namespace
+
+void BindExperts(nb::module_& module) {
+  nb::class_<Plan>(module, "Plan")
+      .def_prop_ro("num_rows", &Plan::num_rows)
+      .def_prop_ro("rows_per_expert", &Plan::rows_per_expert)
+      .def_prop_ro("device_rows_per_expert",
+                   [](const Plan& plan) { return StorageOf(plan.device_rows_per_expert()); })
+      .def_prop_ro("num_dropped", [](const Plan& plan) { return StorageOf(plan.num_dropped()); });
+
+  nb::class_<Started<Dispatched>>(module, "StartedDispatch")
+      .def("wait", &Started<Dispatched>::Wait);
+  nb::class_<Started<Tensor>>(module, "StartedCombine").def("wait", &Started<Tensor>::Wait);
+
+  nb::class_<ExpertParallel>(module, "ExpertParallel")
+      .def(nb::new_(&NewExperts))
+      .def_prop_ro("num_local_experts", &ExpertParallel::num_local_experts)
+      .def_prop_ro("first_local_expert", &ExpertParallel::first_local_expert)
+      .def("dispatch", Dispatch)
+      .def("start_dispatch", StartDispatch)
+      .def("refuse_dispatch",
+           [](const ExpertParallel& experts, const std::string& problem, Call& call) {
+             WithoutGil([&] { return experts.RefuseDispatch(problem, call.options()); });
+           })
+      .def("combine", Combine)
+      .def("start_combine", StartCombine)
+      .def("dispatch_backward", DispatchBackward)
+      .def("combine_backward", CombineBackward);
+}
+
+}  // namespace muster::python

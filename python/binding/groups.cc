@@ -1,0 +1,140 @@
+// Sessions, regions and groups.
+#include <nanobind/stl/chrono.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <muster/session.h>
+
+#include "python/binding/calls.h"
+
+namespace muster::python {
+namespace {
+
+using std::chrono::milliseconds;
+
+// Has the methods of muster._stores.Store.
+class PythonStore final : public Store {
+ public:
+  explicit PythonStore(nb::handle store) : store_(store) {}
+
+  Status Set(const std::string& key, const std::string& value) override {
+    const nb::gil_scoped_acquire gil;
+    try {
+      store_.attr("set")(key, nb::bytes(value.data(), value.size()));
+      return {};
+    } catch (const nb::python_error& thrown) {
+      return HeldException::Hold(StatusCode::kUnavailable, thrown);
+    }
+  }
+
+  Result<std::string> Get(const std::string& key, milliseconds timeout) override {
+    const nb::gil_scoped_acquire gil;
+    try {
+      const auto value = nb::cast<nb::bytes>(store_.attr("get")(key, timeout.count() / 1e3));
+      return std::string(value.c_str(), value.size());
+    } catch (const nb::python_error& thrown) {
+      return HeldException::Hold(StatusCode::kUnavailable, thrown);
+    }
+  }
+
+ private:
+  nb::handle store_;
+};
+
+// `gpu` is empty for the CPU.
+Group Connect(nb::handle store, std::string name, std::vector<int> ranks, int rank,
+              std::optional<int> gpu, std::string address, Session* session) {
+  const GroupOptions options = {.name = std::move(name),
+                                .rank = rank,
+                                .size = static_cast<int>(ranks.size()),
+                                .device = gpu ? DeviceKind::kCuda : DeviceKind::kCpu,
+                                .device_index = gpu.value_or(0),
+                                .address = std::move(address),
+                                .ranks = std::move(ranks)};
+  PythonStore adapter(store);
+  return WithoutGil([&] {
+    return session != nullptr ? session->CreateGroup(adapter, options)
+                              : Group::Create(adapter, options);
+  });
+}
+
+// The package keeps its session open until it has ended.
+struct OpenRegion {
+  Region region;
+};
+
+Stream StreamAt(uintptr_t address) { return reinterpret_cast<Stream>(address); }
+
+void BindSession(nb::module_& module) {
+  nb::class_<OpenRegion>(module, "Region").def("end", [](OpenRegion& open) { open.region = {}; });
+
+  nb::class_<Session>(module, "Session")
+      .def(nb::new_([](const std::vector<std::string>& groups) {
+        return WithoutGil([&] { return Session::Init({groups}); });
+      }))
+      .def_prop_ro("rank", &Session::rank)
+      .def_prop_ro("world_size", &Session::world_size)
+      .def_prop_ro("local_rank", &Session::local_rank)
+      .def_prop_ro("gpu",
+                   [](const Session& session) {
+                     const bool on_gpu = session.device() == DeviceKind::kCuda;
+                     return on_gpu ? std::optional(session.device_index()) : std::nullopt;
+                   })
+      .def_prop_ro("completed_steps", &Session::step)
+      .def("group_ranks", [](const Session& session,
+                             std::string_view name) { return Unwrap(session.GetGroupRanks(name)); })
+      .def("list_groups", [](const Session& session,
+                             std::string_view name) { return Unwrap(session.ListGroups(name)); })
+      .def("group",
+           [](Session& session, const std::string& name) {
+             return WithoutGil([&] { return session.GetGroup(name); });
+           })
+      .def(
+          "timed",
+          [](Session& session, std::string_view name, uint64_t bytes, std::string_view label,
+             const Group* group, uintptr_t stream, bool profile) {
+            return OpenRegion{
+                session.Timed(name, {bytes, label, group, StreamAt(stream), profile})};
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+      .def("step_to",
+           [](Session& session, int64_t completed_steps, uintptr_t stream) {
+             WithoutGil([&] { return session.StepTo(completed_steps, StreamAt(stream)); });
+           })
+      .def("check", [](const Session& session) { WithoutGil([&] { return session.Health(); }); })
+      .def("flush",
+           [](Session& session) {
+             WithoutGil([&] {
+               session.Flush();
+               return Status();
+             });
+           })
+      .def("set",
+           [](const Session& session, const std::string& key, const nb::bytes& value) {
+             const std::string bytes(value.c_str(), value.size());
+             WithoutGil([&] { return session.store().Set(key, bytes); });
+           })
+      .def("get", [](const Session& session, const std::string& key, milliseconds timeout) {
+        const std::string value = WithoutGil([&] { return session.store().Get(key, timeout); });
+        return nb::bytes(value.data(), value.size());
+      });
+}
+
+}  // namespace
+
+void BindGroups(nb::module_& module) {
+  nb::class_<Group>(module, "Group")
+      .def_prop_ro("name", &Group::name)
+      .def_prop_ro("rank", &Group::rank)
+      .def_prop_ro("ranks", &Group::ranks)
+      .def("check", [](const Group& group) { WithoutGil([&] { return group.Health(); }); })
+      .def("abort", &Group::Abort, nb::call_guard<nb::gil_scoped_release>());
+  BindSession(module);
+  module.def("connect", Connect, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+             nb::arg(), nb::arg().none());
+}
+
+}  // namespace muster::python

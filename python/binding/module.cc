@@ -1,0 +1,14 @@
+// muster._core: libmuster for the package's own use. muster/_core.pyi has its interface.
+#include <muster/interrupt.h>
+
+#include "python/binding/calls.h"
+
+NB_MODULE(_core, module) {
+  namespace python = muster::python;
+  nanobind::set_leak_warnings(false);  // PyTorch keeps graphs alive past the interpreter's end.
+  muster::SetInterruptCheck(python::HeldException::RunSignalHandlers);
+  python::BindTensors(module);
+  python::BindGroups(module);
+  python::BindExperts(module);
+  python::BindLoss(module);
+}

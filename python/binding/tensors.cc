@@ -1,0 +1,67 @@
+#include "python/binding/tensors.h"
+
+namespace muster::python {
+namespace {
+
+// A Buffer's hold on its storage. Any thread may drop it.
+struct StorageOwner {
+  void operator()(void* /*memory*/) const {
+    if (!nb::is_alive()) return;
+    const nb::gil_scoped_acquire gil;
+    storage.dec_ref();
+  }
+
+  nb::handle storage;
+};
+
+DType DTypeOf(const Input& input) {
+  using Code = nb::dlpack::dtype_code;
+  const auto is = [&](Code code, int bits) {
+    return input.dtype() ==
+           nb::dlpack::dtype{static_cast<uint8_t>(code), static_cast<uint8_t>(bits), 1};
+  };
+  if (is(Code::Bfloat, 16)) return DType::kBFloat16;
+  if (is(Code::Float, 16)) return DType::kFloat16;
+  if (is(Code::Float, 32)) return DType::kFloat32;
+  if (is(Code::Int, 32)) return DType::kInt32;
+  if (is(Code::Int, 64)) return DType::kInt64;
+  if (is(Code::Bool, 8)) return DType::kBool;
+  Raise({StatusCode::kInvalidArgument, "a tensor has a type that Muster does not know"});
+}
+
+}  // namespace
+
+TensorView ViewOf(const Input& input) {
+  TensorView view = {input.data(), DTypeOf(input), input.ndim() > 0 ? input.shape_ptr()[0] : 1};
+  for (size_t axis = 1; axis < input.ndim(); ++axis) view.cols *= input.shape_ptr()[axis];
+  return view;
+}
+
+std::optional<TensorView> ViewOf(const std::optional<Input>& input) {
+  return input ? std::optional(ViewOf(*input)) : std::nullopt;
+}
+
+nb::object StorageOf(const Tensor& output) {
+  const auto* owner = std::get_deleter<StorageOwner>(output.buffer);
+  if (owner != nullptr) return nb::borrow(owner->storage);
+  if (output.buffer == nullptr) return nb::none();
+  Raise({StatusCode::kInternal, "an output does not come from PyTorch's allocator"});
+}
+
+// PyTorch allocates for its current stream, which is the one that the call was given.
+Result<Buffer> Call::Allocate(size_t bytes, Stream /*stream*/) {
+  const nb::gil_scoped_acquire gil;
+  try {
+    nb::object storage = new_storage_(bytes);
+    const auto address = nb::cast<uintptr_t>(storage.attr("data_ptr")());
+    return Buffer(reinterpret_cast<void*>(address), StorageOwner{storage.release()});
+  } catch (const nb::python_error& thrown) {
+    return HeldException::Hold(StatusCode::kResourceExhausted, thrown);
+  }
+}
+
+void BindTensors(nb::module_& module) {
+  nb::class_<Call>(module, "Call").def(nb::init<nb::callable, uintptr_t, bool>());
+}
+
+}  // namespace muster::python

@@ -1,0 +1,39 @@
+// Inputs arrive through DLPack. Outputs are storages that PyTorch itself has allocated, since it
+// neither tracks the streams of memory that it imports, nor can resize it.
+#pragma once
+
+#include <optional>
+
+#include <nanobind/ndarray.h>
+
+#include <muster/tensor.h>
+
+#include "python/binding/calls.h"
+
+namespace muster::python {
+
+// Keeps its tensor's memory alive. The package has checked its device, and made it contiguous.
+using Input = nb::ndarray<nb::ro>;
+
+TensorView ViewOf(const Input& input);
+std::optional<TensorView> ViewOf(const std::optional<Input>& input);
+
+// The storage that `output` starts, or None if it has no elements.
+nb::object StorageOf(const Tensor& output);
+
+// The options of a call, with an allocator that asks Python for storages.
+class Call final : public Allocator {
+ public:
+  Call(nb::callable new_storage, uintptr_t stream, bool profile)
+      : new_storage_(std::move(new_storage)), stream_(stream), profile_(profile) {}
+
+  CallOptions options() { return {reinterpret_cast<Stream>(stream_), this, profile_}; }
+  Result<Buffer> Allocate(size_t bytes, Stream stream) override;
+
+ private:
+  nb::callable new_storage_;
+  uintptr_t stream_;
+  bool profile_;
+};
+
+}  // namespace muster::python

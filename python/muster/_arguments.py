@@ -1,0 +1,28 @@
+"""Checks of plain arguments, whose errors name them."""
+
+import operator
+from typing import Any
+
+from muster.errors import ArgumentError
+
+
+def integer(name: str, value: Any, least: int = 0, bits: int = 63) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise ArgumentError(f"{name} is {value!r} but must be an integer") from None
+    if not least <= number < 2**bits:
+        raise ArgumentError(f"{name} is {number} but must be from {least} to {2**bits - 1}")
+    return number
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise ArgumentError(f"{name} is {value!r} but must be a string")
+    return value
+
+
+def choice(name: str, value: object, *choices: str) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"{name} is {value!r} but must be {' or '.join(map(repr, choices))}")
+    return value

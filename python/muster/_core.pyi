@@ -1,0 +1,136 @@
+"""libmuster, as python/binding exposes it. Every argument is positional."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from torch import UntypedStorage
+
+from muster._stores import Store
+
+_Input: TypeAlias = object  # The DLPack capsule of a contiguous tensor on the group's device.
+_Output: TypeAlias = UntypedStorage | None  # None has no elements.
+_Dispatched: TypeAlias = tuple[_Output, _Output, _Output, Plan]  # Rows, weights and scales.
+
+class Call:
+    def __init__(
+        self, new_storage: Callable[[int], UntypedStorage], stream: int, profile: bool, /
+    ) -> None: ...
+
+class Group:
+    name: str
+    rank: int
+    ranks: list[int]
+    def check(self) -> None: ...
+    def abort(self, cause: str, /) -> None: ...
+
+def connect(
+    store: Store,
+    name: str,
+    ranks: list[int],
+    rank: int,
+    gpu: int | None,
+    address: str,
+    session: Session | None,
+    /,
+) -> Group: ...
+
+class Region:
+    def end(self) -> None: ...
+
+class Session:
+    rank: int
+    world_size: int
+    local_rank: int
+    gpu: int | None
+    completed_steps: int
+    def __init__(self, groups: Sequence[str], /) -> None: ...
+    def group_ranks(self, name: str, /) -> list[int]: ...
+    def list_groups(self, name: str, /) -> list[list[int]]: ...
+    def group(self, name: str, /) -> Group: ...
+    def timed(
+        self, name: str, nbytes: int, label: str, group: Group | None, stream: int, profile: bool, /
+    ) -> Region: ...
+    def step_to(self, completed_steps: int, stream: int, /) -> None: ...
+    def check(self) -> None: ...
+    def flush(self) -> None: ...
+    def set(self, key: str, value: bytes, /) -> None: ...
+    def get(self, key: str, timeout: float, /) -> bytes: ...
+
+class Plan:
+    num_rows: int
+    rows_per_expert: list[int]
+    device_rows_per_expert: _Output
+    num_dropped: _Output
+
+class StartedDispatch:
+    def wait(self) -> _Dispatched: ...
+
+class StartedCombine:
+    def wait(self) -> _Output: ...
+
+class ExpertParallel:
+    num_local_experts: int
+    first_local_expert: int
+    def __init__(
+        self,
+        group: Group,
+        num_experts: int,
+        alignment: int,
+        name: str,
+        max_tokens: int,
+        capacity: int,
+        drop: bool,
+        fp8: bool,
+        nccl_ep: bool,
+        shape: tuple[_Input, int, int] | None,
+        /,
+    ) -> None: ...
+    def dispatch(
+        self, tokens: _Input, route: Plan | _Input, weights: _Input, call: Call, /
+    ) -> _Dispatched: ...
+    def start_dispatch(
+        self, tokens: _Input, route: Plan | _Input, weights: _Input, call: Call, /
+    ) -> StartedDispatch: ...
+    def refuse_dispatch(self, problem: str, call: Call, /) -> None: ...
+    def combine(
+        self, rows: _Input, plan: Plan, weights: _Input | None, call: Call, /
+    ) -> _Output: ...
+    def start_combine(
+        self, rows: _Input, plan: Plan, weights: _Input | None, call: Call, /
+    ) -> StartedCombine: ...
+    def dispatch_backward(
+        self, of_rows: _Input, plan: Plan, of_weights: _Input | None, call: Call, /
+    ) -> tuple[_Output, _Output]: ...
+    def combine_backward(
+        self,
+        of_tokens: _Input,
+        rows: _Input | None,
+        plan: Plan,
+        weights: _Input | None,
+        call: Call,
+        /,
+    ) -> tuple[_Output, _Output]: ...
+
+class Loss:
+    value: _Output
+    def backward(self, upstream: _Input, call: Call, /) -> _Output: ...
+
+def aggregate_loss(
+    group: Group,
+    local_mean: _Input,
+    num_tokens: int | _Input,
+    mean: bool,
+    report: bool,
+    call: Call,
+    /,
+) -> Loss: ...
+def aggregate_token_losses(
+    group: Group, losses: _Input, mask: _Input, mean: bool, report: bool, call: Call, /
+) -> Loss: ...
+
+class LossAccumulator:
+    def __init__(
+        self, group: Group, num_tokens: int | _Input, mean: bool, report: bool, call: Call, /
+    ) -> None: ...
+    def add(self, losses: _Input, mask: _Input, repeated: bool, call: Call, /) -> Loss: ...
+    def value(self, call: Call, /) -> _Output: ...

@@ -1,0 +1,136 @@
+"""What a `group=` argument stands for: a connected group, and the device that it works on."""
+
+import atexit
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TypeAlias
+
+import torch
+import torch.distributed as dist
+
+from muster import _core, _stores, session
+from muster._refusals import Refusals
+from muster.errors import ArgumentError, CommunicationError, StateError
+
+GroupLike: TypeAlias = str | dist.ProcessGroup
+
+
+class Group:
+    def __init__(
+        self, core: _core.Group, gpu: int | None, store: _stores.Store, in_job: bool
+    ) -> None:
+        self.core = core
+        self.device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+        self.in_job = in_job  # Whether Session.step raises its faults.
+        self.started: weakref.WeakSet[object] = weakref.WeakSet()  # Calls not yet waited for.
+        self._on_gpu = gpu is not None
+        self._new_storage = partial(torch.UntypedStorage, device=self.device)
+        self._refusals = Refusals(core, store)
+        self._pid = os.getpid()
+        self._busy = False
+        self._num_calls = 0
+        self._num_refused = 0
+        _all.add(self)
+
+    def call(self, profile: bool = False) -> _core.Call:
+        """PyTorch's allocator and current stream."""
+        if os.getpid() != self._pid:
+            raise StateError("a forked process cannot use its parent's groups")
+        stream = torch.cuda.current_stream(self.device).cuda_stream if self._on_gpu else 0
+        return _core.Call(self._new_storage, stream, bool(profile))
+
+    @contextmanager
+    def collective(
+        self, profile: bool = False, *, shares_errors: bool = False
+    ) -> Iterator[_core.Call]:
+        """Surrounds one collective call, with the checks of its arguments.
+
+        `shares_errors` is for a call that gives a bad argument's error to every member by itself.
+        """
+        call = self.call(profile)
+        if self._busy:
+            raise StateError(f"group {self.core.name} is in another call; use it from one thread")
+        self._busy = True
+        self._refusals.move_on()
+        number, attempt = self._num_calls, self._num_refused
+        self._num_calls, self._num_refused = number + 1, 0
+        try:
+            yield call
+        except ArgumentError as error:
+            if not shares_errors and len(self.core.ranks) > 1:
+                self._num_calls, self._num_refused = number, attempt + 1
+                self._refusals.post(number, attempt, str(error))
+            raise
+        except CommunicationError as error:
+            if cause := self._refusals.cause(number, attempt):
+                raise CommunicationError(cause) from error
+            raise
+        finally:
+            self._busy = False
+
+    def close(self) -> None:
+        """Ends whatever could want the GIL after the interpreter has gone."""
+        if os.getpid() != self._pid:
+            return
+        self._refusals.move_on()
+        if self._refusals.watcher is not None:
+            self._refusals.watcher.join(1)
+        for pending in list(self.started):
+            self.core.abort("the program ended before it had waited for a started call")
+            pending.abandon()  # type: ignore[attr-defined]
+
+
+_all: weakref.WeakSet[Group] = weakref.WeakSet()
+_named: dict[str, Group] = {}
+_of_torch: weakref.WeakKeyDictionary[dist.ProcessGroup, Group] = weakref.WeakKeyDictionary()
+
+
+def resolve(group: GroupLike) -> Group:
+    """The first call for a group connects it, and so is collective over its members."""
+    if isinstance(group, str):
+        if group not in _named:
+            _named[group] = _from_session(group)
+        return _named[group]
+    if not isinstance(group, dist.ProcessGroup):
+        raise ArgumentError(
+            f"group is {group!r} but must be a name, such as 'ep', or a torch.distributed group "
+            "that this rank is in"
+        )
+    if group not in _of_torch:
+        _of_torch[group] = _from_torch(group)
+    return _of_torch[group]
+
+
+def _from_session(name: str) -> Group:
+    if (current := session.current()) is None:
+        raise StateError(
+            f"group={name!r} needs muster.init(); without it, pass a torch.distributed group"
+        )
+    job = current._live()
+    core = job.group(name)
+    # "sp" and "cp" are one group.
+    return _named.get(core.name) or _named.setdefault(core.name, Group(core, job.gpu, job, True))
+
+
+def _from_torch(group: dist.ProcessGroup) -> Group:
+    try:
+        ranks = dist.get_process_group_ranks(group)
+    except (KeyError, ValueError):
+        raise ArgumentError("group has been destroyed, or is not torch.distributed's") from None
+    on_gpu = "nccl" in dist.get_backend_config(group) and torch.cuda.is_available()
+    gpu = torch.cuda.current_device() if on_gpu else None
+    current = session.current()
+    job = current._live() if current is not None and current._core.gpu == gpu else None
+    name = {"default_pg": "world", "undefined": "group"}.get(group.group_desc, group.group_desc)
+    store, address = _stores.meet(group)
+    core = _core.connect(store, name, ranks, group.rank(), gpu, address, job)
+    return Group(core, gpu, store, job is not None)
+
+
+@atexit.register
+def _close_all() -> None:
+    for group in list(_all):
+        group.close()

@@ -1,0 +1,141 @@
+"""The `muster` command, as methods that return its JSON.
+
+It runs that program, so no gRPC enters this process, and a `grpcio` there is safe.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sysconfig
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from muster.errors import ArgumentError, CommandError, StateError
+
+Json: TypeAlias = dict[str, Any]
+Names: TypeAlias = str | Iterable[str] | None
+# "pp=1,tp=0", or {"pp": 1, "rank": [0, 8]}.
+Where: TypeAlias = str | Mapping[str, object] | None
+
+_WRONG_USAGE = 2
+
+
+class Client:
+    """Asks and steers one job. Keywords are the CLI's flags, with _ for -."""
+
+    def __init__(
+        self,
+        job: str | os.PathLike[str] | None = None,
+        *,
+        timeout: float | None = None,
+        program: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """`job` and `timeout` default as the CLI's do. `program` is the path of `muster`."""
+        self._common = _flags({"job": job and os.path.abspath(job), "timeout": timeout})
+        self._program = program
+
+    def run(self, command: Sequence[str] = (), **flags: object) -> subprocess.Popen[bytes]:
+        """Starts a job on this host, as in `run(["python", "train.py"], nproc=4, ep=2)`."""
+        if isinstance(command, str):
+            raise ArgumentError("command is a string but must be a list of words")
+        return subprocess.Popen(self._line(["run"], flags) + (["--", *command] if command else []))
+
+    def plan(self, world: int, *, groups: Names = None, **layout: int | str) -> Json:
+        return self._ask("plan", world=world, groups=groups, **layout)
+
+    def status(self, *, wait: bool = False) -> Json:
+        return self._ask("status", wait=wait)
+
+    def ranks(self, *, where: Where = None) -> Json:
+        return self._ask("ranks", where=where)
+
+    def rank(self, rank: int) -> Json:
+        return self._ask("rank", str(rank))
+
+    def topology(self, *, groups: Names = None) -> Json:
+        return self._ask("topology", groups=groups)
+
+    def profile_on(
+        self,
+        ops: Names = None,
+        *,
+        where: Where = None,
+        steps: int | None = None,
+        seconds: float | None = None,
+        every: int | None = None,
+        wait: bool = False,
+    ) -> Json:
+        window = {"steps": steps, "seconds": seconds, "every": every}
+        return self._ask("profile", "on", ops=ops, where=where, wait=wait, **window)
+
+    def profile_off(self, *, wait: bool = False) -> Json:
+        return self._ask("profile", "off", wait=wait)
+
+    def profile_show(self) -> Json:
+        return self._ask("profile", "show")
+
+    def profile_reset(self) -> Json:
+        return self._ask("profile", "reset")
+
+    def timings(
+        self, *, by: Names = None, where: Where = None, steps: str | tuple[int, int] | None = None
+    ) -> Json:
+        """`steps` is half-open."""
+        span = ":".join(map(str, steps)) if isinstance(steps, tuple) else steps
+        return self._ask("timings", by=by, where=where, steps=span)
+
+    def steps(self, *, last: int | None = None) -> Json:
+        return self._ask("steps", last=last)
+
+    def selftest(self, **flags: object) -> Json:
+        return self._ask("selftest", **flags)
+
+    def stop(self) -> Json:
+        return self._ask("stop")
+
+    def _line(self, words: Sequence[str], flags: Mapping[str, object]) -> list[str]:
+        places = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+        program = shutil.which(Path(self._program or "muster"), path=places)
+        if program is None:
+            raise StateError(f"cannot find {self._program or 'muster on PATH'}; pass program=")
+        return [program, *words, *self._common, *_flags(flags)]
+
+    def _ask(self, *words: str, **flags: object) -> Json:
+        line = self._line(words, {**flags, "json": True})
+        done = subprocess.run(
+            line, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace"
+        )
+        result: Json | None = json.loads(done.stdout) if done.stdout.startswith("{") else None
+        if done.returncode == 0 and result is not None:
+            for warning in done.stderr.splitlines() if words[0] != "selftest" else ():
+                warnings.warn(warning, stacklevel=3)
+            return result
+        message = done.stderr.strip() or f"muster {words[0]} ended with status {done.returncode}"
+        if done.returncode == _WRONG_USAGE:
+            raise ArgumentError(message)
+        raise CommandError(message, result)
+
+
+def _flags(flags: Mapping[str, object]) -> list[str]:
+    words = []
+    for name, value in flags.items():
+        flag = "-n" if name == "n" else "--" + name.replace("_", "-")
+        if value is True:
+            words.append(flag)
+        elif value is not None and value is not False:
+            if not (word := _word(value)):
+                # To the CLI, a flag that is left out would mean everything.
+                raise ArgumentError(f"{name} is empty; leave it out for the default")
+            words += [flag, word]
+    return words
+
+
+def _word(value: object) -> str:
+    if isinstance(value, Mapping):
+        return ",".join(f"{key}={_word(each)}" for key, each in value.items())
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return ",".join(map(_word, value))
+    return str(value)

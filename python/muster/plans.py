@@ -1,0 +1,97 @@
+"""What a dispatch returns beside its tensors."""
+
+from collections import deque
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from muster import _core
+from muster._groups import Group
+from muster._tensors import adopt
+
+SCALE_BLOCK = 128
+
+
+class Routing(NamedTuple):
+    """All that a backward pass needs of a plan. It holds no graph, so a graph may hold it."""
+
+    layer: _core.ExpertParallel
+    core: _core.Plan
+    group: Group
+    dtype: torch.dtype
+    num_tokens: int
+    hidden: int
+    top_k: int
+    num_rows: int
+
+    def tokens(self, storage: torch.UntypedStorage | None) -> Tensor:
+        return adopt(storage, self.dtype, (self.num_tokens, self.hidden), self.group.device)
+
+
+class Plan:
+    """The routing of one dispatch, for its combine and for replays. Any number can be alive.
+
+    Attributes:
+        num_tokens: T.
+        num_rows: S, which in static mode is the capacity.
+        rows_per_expert: int64 [local experts], padding included. On the CPU in eager mode.
+        device_rows_per_expert: The same on the device, in both modes.
+        num_dropped: In static mode, int64 [2] on the device: the rows that had no room on this
+            rank, and this rank's bad ids.
+    """
+
+    def __init__(self, routing: Routing) -> None:
+        core, device = routing.core, routing.group.device
+        self.num_tokens = routing.num_tokens
+        self.num_rows = routing.num_rows
+        shape = (routing.layer.num_local_experts,)
+        self.device_rows_per_expert = adopt(core.device_rows_per_expert, torch.int64, shape, device)
+        self.rows_per_expert = self.device_rows_per_expert
+        self.num_dropped: Tensor | None = None
+        if core.num_dropped is not None:
+            self.num_dropped = adopt(core.num_dropped, torch.int64, (2,), device)
+        elif device.type != "cpu":
+            self.rows_per_expert = torch.tensor(core.rows_per_expert, device="cpu")
+        self._routing = routing
+        # The links of the dispatches that await a combine: see _autograd.py. A plan may be replayed
+        # any number of times without one.
+        self._links: deque[Tensor] = deque(maxlen=8)
+
+    def __deepcopy__(self, memo: object) -> "Plan":
+        return self
+
+    def __repr__(self) -> str:
+        return f"Plan(num_tokens={self.num_tokens}, num_rows={self.num_rows})"
+
+
+class Fp8Rows(NamedTuple):
+    """Rows that were dispatched as FP8. An element is its value times its block's scale.
+
+    Attributes:
+        values: float8_e4m3fn [S, H].
+        scales: fp32 [S, ceil(H / 128)].
+        proxy: Stands for the rows in autograd, which would round a gradient of `values` to FP8. It
+            is [S, H] in the tokens' type, and holds no data. Pass it to an FP8 matmul's own
+            autograd Function, and return the rows' gradient for it.
+    """
+
+    values: Tensor
+    scales: Tensor
+    proxy: Tensor
+
+    def dequantize(self) -> Tensor:
+        """The rows in the tokens' type. Gradients pass straight through."""
+        rows: Tensor = _Dequantize.apply(*self)  # type: ignore[no-untyped-call]
+        return rows
+
+
+class _Dequantize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, scales: Tensor, proxy: Tensor) -> Tensor:
+        factors = scales.repeat_interleave(SCALE_BLOCK, dim=1)[:, : values.shape[1]]
+        return (values.float() * factors).to(proxy.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, Tensor]:
+        return None, None, gradient

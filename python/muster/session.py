@@ -1,0 +1,197 @@
+"""A worker's place in its job."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from muster import _core
+from muster._arguments import integer, text
+from muster.errors import StateError
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+_lock = threading.Lock()
+_session: Session | None = None
+
+
+def init(groups: Iterable[str] = ()) -> Session:
+    """Attaches to the agent that started this worker, and makes its GPU the current device.
+
+    `groups` are connected now, so that no step waits for that. Later calls return the same session.
+    """
+    global _session
+    names = [groups] if isinstance(groups, str) else [text("a group", name) for name in groups]
+    with _lock:
+        if _session is None:
+            _session = Session(_core.Session(names))
+    for name in names:
+        _session._live().group(name)
+    return _session
+
+
+def current() -> Session | None:
+    return _session
+
+
+class Session:
+    """From `muster.init()`. In a forked child it still answers questions, but times nothing."""
+
+    def __init__(self, core: _core.Session) -> None:
+        self._core = core
+        self._pid = os.getpid()
+        self._process_groups: dict[tuple[tuple[int, ...], ...], ProcessGroup] = {}
+        self.rank = core.rank
+        self.world_size = core.world_size
+        self.local_rank = core.local_rank
+        self.device = "cpu" if core.gpu is None else f"cuda:{core.gpu}"
+        self._places = {
+            axis: (ranks.index(self.rank), len(ranks))
+            for axis in ("tp", "cp", "dp", "pp", "ep")
+            for ranks in [core.group_ranks(axis)]
+        }
+        atexit.register(self._flush)
+
+    def get_tensor_parallel_rank(self) -> int:
+        return self._places["tp"][0]
+
+    def get_tensor_parallel_world_size(self) -> int:
+        return self._places["tp"][1]
+
+    def get_pipeline_parallel_rank(self) -> int:
+        return self._places["pp"][0]
+
+    def get_pipeline_parallel_world_size(self) -> int:
+        return self._places["pp"][1]
+
+    def get_data_parallel_rank(self) -> int:
+        return self._places["dp"][0]
+
+    def get_data_parallel_world_size(self) -> int:
+        return self._places["dp"][1]
+
+    def get_sequence_parallel_rank(self) -> int:
+        """On the cp axis."""
+        return self._places["cp"][0]
+
+    def get_sequence_parallel_world_size(self) -> int:
+        return self._places["cp"][1]
+
+    def get_expert_parallel_rank(self) -> int:
+        return self._places["ep"][0]
+
+    def get_expert_parallel_world_size(self) -> int:
+        return self._places["ep"][1]
+
+    def group_ranks(self, name: str) -> list[int]:
+        """This rank's group on one axis ("ep"), on several of one grid ("dp-cp"), or "world"."""
+        return self._core.group_ranks(text("name", name))
+
+    def process_group(self, name: str) -> ProcessGroup:
+        """That group for torch.distributed, which it initialises if need be.
+
+        The first call for a name is collective over the world.
+        """
+        import torch.distributed as dist
+
+        groups = self._live().list_groups(text("name", name))
+        if not dist.is_initialized():
+            dist.init_process_group("gloo" if self.device == "cpu" else "nccl")
+        if (dist.get_rank(), dist.get_world_size()) != (self.rank, self.world_size):
+            raise StateError(
+                f"torch.distributed has this worker as rank {dist.get_rank()} of "
+                f"{dist.get_world_size()}, but it is rank {self.rank} of {self.world_size}"
+            )
+        if self._process_groups.get(()) is not dist.group.WORLD:  # It was initialised anew.
+            self._process_groups = {(): _world()}
+        key = tuple(map(tuple, groups)) if len(groups) > 1 else ()
+        if key not in self._process_groups:
+            for ranks in groups:
+                group = dist.new_group(ranks, group_desc=name)
+                if self.rank in ranks:
+                    self._process_groups[key] = group
+        return self._process_groups[key]
+
+    def timed(
+        self,
+        name: str,
+        nbytes: int = 0,
+        *,
+        label: str = "",
+        group: str | None = None,
+        profile: bool = False,
+    ) -> Region:
+        """A `with` block that `muster profile on --ops NAME` can select, as can its label.
+
+        `group` gives a collective its bus bandwidth, and is connected at its first use. With
+        `profile`, the block is timed whenever profiling is on.
+        """
+        about = None if group is None else self._live().group(text("group", group))
+        names = text("name", name), integer("nbytes", nbytes), text("label", label)
+        return Region(self, (*names, about, self._stream(), bool(profile)))
+
+    def step(self, completed_steps: int | None = None) -> None:
+        """Ends a step, without waiting. A trainer that counts for itself gives its count.
+
+        Profiling changes take effect here. It raises once the job has failed, and once for each
+        fault that the device has found in a static dispatch.
+        """
+        count = self.completed_steps + 1 if completed_steps is None else completed_steps
+        self._live().step_to(integer("completed_steps", count), self._stream())
+
+    @property
+    def completed_steps(self) -> int:
+        return self._core.completed_steps
+
+    def check(self) -> None:
+        """Raises as `step` would. Ask after waiting for the GPU, before trusting its results."""
+        self._live().check()
+
+    def _is_forked(self) -> bool:
+        return os.getpid() != self._pid
+
+    def _live(self) -> _core.Session:
+        if self._is_forked():
+            raise StateError("a forked process cannot use its parent's session")
+        return self._core
+
+    def _stream(self) -> int:
+        torch = sys.modules.get("torch")
+        if self.device == "cpu" or torch is None or self._is_forked():
+            return 0
+        return int(torch.cuda.current_stream(self.device).cuda_stream)
+
+    def _flush(self) -> None:
+        if not self._is_forked():
+            self._core.flush()
+
+
+class Region:
+    """From `Session.timed`."""
+
+    def __init__(
+        self, session: Session, arguments: tuple[str, int, str, _core.Group | None, int, bool]
+    ) -> None:
+        self._session = session
+        self._arguments = arguments
+        self._open: list[_core.Region] = []
+
+    def __enter__(self) -> None:
+        if not self._session._is_forked():
+            self._open.append(self._session._core.timed(*self._arguments))
+
+    def __exit__(self, *exception: object) -> None:
+        if self._open:
+            self._open.pop().end()
+
+
+def _world() -> ProcessGroup:
+    import torch.distributed as dist
+
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD

@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# Builds the package into .venv, and links the built programs beside it. Its arguments go to CMake.
+# The install is editable: only a change to C++ needs it run again.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+echo "Building the muster package into .venv"
+CMAKE_ARGS="$*" .venv/bin/pip install --quiet --disable-pip-version-check --no-build-isolation \
+  --no-deps --config-settings build-dir=build/python --editable .
+ln --symbolic --force --relative build/bin/* .venv/bin/
