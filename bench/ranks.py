@@ -1,7 +1,7 @@
 """Times Muster's dispatch and combine beside plain PyTorch's, with a process for each rank.
 
 The two take turns for several rounds on the same routing. A time is the median, over all repeats,
-of the slowest rank's. Run it with a Python that has PyTorch.
+of the slowest rank's. Run it with a Python that has PyTorch and the muster package.
 """
 
 import argparse
@@ -40,7 +40,7 @@ SHAPES = [Shape(4096, 7168, 256, 8), Shape(4096, 4096, 8, 2), Shape(128, 7168, 2
 
 
 class Measurement:
-    """One shape's values by name. PyTorch's names start with torch_."""
+    """One shape's values by name. Those from torch_ranks.py start with torch_."""
 
     def __init__(self, options: argparse.Namespace, shape: Shape, *, with_torch: bool = True):
         self.options = options
@@ -100,12 +100,16 @@ class Measurement:
 
 def speeds(m: Measurement) -> dict[str, str]:
     torch_combine = min("torch_index_add", "torch_gather", key=lambda name: m[name])
+
+    def ratios(dispatch: str, combine: str) -> str:
+        return f"{m['torch_dispatch'] / m[dispatch]:.1f}x / {m[torch_combine] / m[combine]:.1f}x"
+
     return {
         "Tokens, hidden, experts, top-k": str(m.shape),
         "PyTorch, ms": m.ms("torch_dispatch", torch_combine),
         "Muster, ms": m.ms("dispatch", "combine"),
-        "Faster by": f"{m['torch_dispatch'] / m['dispatch']:.1f}x / "
-        f"{m[torch_combine] / m['combine']:.1f}x",
+        "Faster by": ratios("dispatch", "combine"),
+        "From Python": ratios("torch_muster_dispatch", "torch_muster_combine"),
         "One copy of the rows, ms": m.ms("torch_copy"),
     }
 

@@ -1,6 +1,6 @@
 """PyTorch's side of ranks.py: expert-parallel dispatch and combine as they are usually written.
 
-It takes ranks_bench's arguments and prints as that does. It fails unless its results match those
+It also times Muster as Python calls it. It takes ranks_bench's arguments and prints as that does. It fails unless its results match those
 that ranks_bench has left in the folder.
 """
 
@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import muster
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -106,11 +107,19 @@ def main() -> None:
         musters = read_floats(folder / f"{name}-{rank}")
         torch.testing.assert_close(result[:, 0].float().cpu(), musters, rtol=tolerance, atol=0)
 
+    assert dist.group.WORLD is not None
+    experts = muster.ExpertParallel(num_experts, dist.group.WORLD)
+    same_rows, row_weights, its_plan = experts.dispatch(tokens, ids, weights)
+    assert torch.equal(same_rows, rows)
+    del same_rows
+
     copy = torch.empty_like(rows)
     works: dict[str, Callable[[], object]] = {
         "dispatch": lambda: dispatch(tokens, ids, num_experts),
         "index_add": lambda: combine_by_index_add(rows, plan, weights),
         "gather": lambda: combine_by_gather(rows, plan, weights),
+        "muster_dispatch": lambda: experts.dispatch(tokens, ids, weights),
+        "muster_combine": lambda: experts.combine(rows, its_plan, row_weights),
         "copy": lambda: copy.copy_(rows),
     }
     for name, work in works.items():

@@ -13,3 +13,4 @@ echo
 build/bench/kernels_bench "${flags[@]}" --benchmark_out=build/bench/kernels.json >/dev/null
 $python bench/kernels.py "$device" build/bench/kernels.json
 $python bench/ranks.py build/bench/ranks_bench --device "$device"
+$python bench/loss.py

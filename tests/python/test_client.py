@@ -1,0 +1,76 @@
+import re
+import sys
+
+import muster
+import pytest
+from harness import BUILD, PATIENCE, wait_for
+
+WORKER = """
+import muster, time
+session = muster.init()
+while True:
+    with session.timed("nap", nbytes=8, group="dp"):
+        time.sleep(0.005)
+    session.step()
+"""
+
+
+@pytest.fixture
+def client(job, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    return muster.Client(job=job.folder, program=BUILD / "bin" / "muster")
+
+
+def test_each_command_has_its_method(job):
+    def commands(line):
+        listing = job.run(f"{line} --help").stdout.partition("Subcommands:")[2].partition("\n\n")[0]
+        return re.findall(r"^  (\w+) ", listing, re.MULTILINE)
+
+    wanted = {*commands("muster"), *(f"profile_{word}" for word in commands("muster profile"))}
+    assert {name for name in vars(muster.Client) if name[0] != "_"} == wanted - {"profile"}
+
+
+def test_it_starts_asks_steers_and_stops_a_job(client):
+    running = client.run([sys.executable, "-c", WORKER], nproc=4, tp=2)
+    try:
+        assert client.status(wait=True)["state"] == "running"
+        assert [row["rank"] for row in client.ranks(where={"tp": 1})["ranks"]] == [1, 3]
+        assert client.rank(3)["coords"]["dp"] == 1
+        assert client.topology()["groups"] == client.plan(4, tp=2)["groups"]
+
+        wait_for(lambda: client.status()["step"] > 2)
+        client.profile_on(["nap"], where={"rank": [0, 3]}, steps=5, wait=True)
+        wait_for(
+            lambda: all(r["window_over"] for r in client.profile_show()["ranks"] if r["selected"])
+        )
+        assert client.profile_off(wait=True)["missing"] == []
+        rows = client.timings(by=["rank"], steps=(0, 10**6))["timings"]
+        assert [(r["op"], r["rank"], r["count"], r["bytes"]) for r in rows] == [
+            ("nap", 0, 5, 40),
+            ("nap", 3, 5, 40),
+        ]
+        client.profile_reset()
+        assert client.timings()["timings"] == []
+        assert len(client.steps(last=2)["steps"]) == 2
+        with pytest.warns(UserWarning, match="napp"):
+            client.profile_on("napp")
+        assert client.stop()["state"] == "finished"
+        assert running.wait(PATIENCE) == 0
+    finally:
+        running.kill()
+        running.wait()
+
+
+def test_failures_are_errors_with_the_commands_own_words(client):
+    with pytest.raises(muster.CommandError, match="job"):
+        client.ranks()
+    with pytest.raises(muster.ArgumentError, match="tp"):
+        client.plan(4, tp=3)
+    with pytest.raises(muster.ArgumentError, match="ops is empty"):
+        client.profile_on([])
+    with pytest.raises(muster.StateError, match="/nowhere/muster"):
+        muster.Client(program="/nowhere/muster").status()
+
+    assert client.run(["false"], n=1).wait(PATIENCE) != 0
+    assert client.status()["state"] == "failed"
+    assert client.selftest(nproc=1)["passed"]
