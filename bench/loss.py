@@ -21,13 +21,13 @@ RANKS, ROUNDS, REPEATS = 2, 21, 50
 
 
 def gathered(value: Tensor) -> tuple[Tensor, ...]:
-    return tuple(all_gather(value))  # type: ignore[no-untyped-call]
+    return tuple(all_gather(value))
 
 
 def skipping(mean: Tensor, count: Tensor) -> Tensor:
     means, counts = gathered(mean), gathered(count)
     terms = [each * n for each, n in zip(means, counts, strict=True) if n > 0]
-    return sum(terms[1:], terms[0]) / max(sum(counts), 1)
+    return sum(terms[1:], terms[0]) / max(int(sum(counts)), 1)
 
 
 def masking(mean: Tensor, count: Tensor) -> Tensor:
@@ -94,4 +94,4 @@ def be_rank(rank: int, folder: str) -> None:
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as temporary:
-        torch.multiprocessing.spawn(be_rank, (temporary,), RANKS)  # type: ignore[attr-defined, no-untyped-call]
+        torch.multiprocessing.spawn(be_rank, (temporary,), RANKS)

@@ -1,7 +1,7 @@
 """PyTorch's side of ranks.py: expert-parallel dispatch and combine as they are usually written.
 
-It also times Muster as Python calls it. It takes ranks_bench's arguments and prints as that does. It fails unless its results match those
-that ranks_bench has left in the folder.
+It also times Muster as Python calls it. It takes ranks_bench's arguments and prints as that does.
+It fails unless its results match those that ranks_bench has left in the folder.
 """
 
 import sys

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,10 @@ from muster.errors import ArgumentError, CommunicationError, StateError
 GroupLike: TypeAlias = str | dist.ProcessGroup
 
 
+class Started(Protocol):
+    def abandon(self) -> None: ...
+
+
 class Group:
     def __init__(
         self, core: _core.Group, gpu: int | None, store: _stores.Store, in_job: bool
@@ -25,7 +29,7 @@ class Group:
         self.core = core
         self.device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
         self.in_job = in_job  # Whether Session.step raises its faults.
-        self.started: weakref.WeakSet[object] = weakref.WeakSet()  # Calls not yet waited for.
+        self.started: weakref.WeakSet[Started] = weakref.WeakSet()  # Calls not yet waited for.
         self._on_gpu = gpu is not None
         self._new_storage = partial(torch.UntypedStorage, device=self.device)
         self._refusals = Refusals(core, store)
@@ -80,7 +84,7 @@ class Group:
             self._refusals.watcher.join(1)
         for pending in list(self.started):
             self.core.abort("the program ended before it had waited for a started call")
-            pending.abandon()  # type: ignore[attr-defined]
+            pending.abandon()
 
 
 _all: weakref.WeakSet[Group] = weakref.WeakSet()

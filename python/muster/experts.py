@@ -131,7 +131,7 @@ class ExpertParallel:
     def combine(
         self, rows: Tensor, plan: Plan, weights: Tensor | None = None, *, profile: bool = False
     ) -> Tensor:
-        """Returns [T, H]: for each token the sum of its rows [S, H], times `weights` [S] if given."""
+        """Returns [T, H]: the sum of each token's rows [S, H], times `weights` [S] if given."""
         with self._group.collective(profile) as call:
             rows, weights = self._check_rows(rows, plan, weights)
             output = self._core.combine(
@@ -214,9 +214,10 @@ class ExpertParallel:
         device = self._group.device
         if plan is not None:
             routing = self._routing_of(plan)
-            if check("tokens", tokens, device, shape=("T", "H")).shape[0] != routing.num_tokens:
+            count = len(check("tokens", tokens, device, shape=("T", "H")))
+            if count != routing.num_tokens:
                 raise ArgumentError(
-                    f"tokens has {len(tokens)} tokens but its plan was made for {routing.num_tokens}"
+                    f"tokens has {count} tokens but its plan was made for {routing.num_tokens}"
                 )
             check("tokens", tokens, device, [routing.dtype], (routing.num_tokens, routing.hidden))
             check("weights", weights, device, FLOATS, (routing.num_tokens, routing.top_k))

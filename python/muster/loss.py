@@ -95,7 +95,7 @@ class LossAccumulator:
 
     @not_compiled
     def add(self, per_token: Tensor, mask: Tensor) -> Tensor:
-        """Returns this micro-batch's scaled share of the loss, ready for backward. Not collective."""
+        """Returns this micro-batch's share of the loss, ready for backward. Not collective."""
         mask = _checked_mask(per_token, mask, self._group)
         # Activation checkpointing repeats a forward pass, whose losses are in the sum already.
         repeated = torch._C._current_graph_task_id() != -1

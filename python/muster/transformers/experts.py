@@ -120,7 +120,7 @@ def _shard(module: Any, layer: ExpertParallel, gradient_scale: float) -> None:
         share = whole.detach().narrow(0, layer.first_local_expert, layer.num_local_experts)
         shard = nn.Parameter(share.clone())
         if gradient_scale != 1:
-            shard.register_hook(lambda gradient: gradient * gradient_scale)  # type: ignore[no-untyped-call]
+            shard.register_hook(lambda gradient: gradient * gradient_scale)
         setattr(module, name, shard.requires_grad_(whole.requires_grad))
     module.num_experts = layer.num_local_experts
     # The model's config may be shared, and generate() changes it. It goes on choosing the matmuls.
