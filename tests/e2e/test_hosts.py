@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 from harness import wait_for
@@ -70,3 +71,22 @@ def test_the_same_selftest_command_on_each_host_checks_them_together(job, on):
         lines = "".join(host.output for host in hosts).splitlines()
         (report,) = (json.loads(line) for line in lines if line.startswith("{"))
         assert (report["passed"], report["world"]) == (True, 2)
+
+
+def test_the_package_finds_its_peers_under_plain_torchrun(job, on):
+    script = job.directory / "script.py"
+    script.write_text(
+        "import muster, os, torch, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "del os.environ['GLOO_SOCKET_IFNAME']  # PyTorch needs it here.\n"
+        "own = torch.tensor(dist.get_rank() + 1.0)\n"
+        "assert muster.aggregate_loss(own, 1, dist.group.WORLD) == 1.5\n"
+        "dist.destroy_process_group()\n"
+    )
+    for rank, (host, master) in enumerate([("n1", "n1"), ("n2", ADDRESSES["n1"])]):
+        job.start(
+            f"{on[host]} {sys.executable} -m torch.distributed.run --nnodes 2 --node-rank {rank} "
+            f"--master-addr {master} {script}",
+            env={"GLOO_SOCKET_IFNAME": "eth0"},
+        )
+    assert [process.finish() for process in job.processes] == [0, 0]

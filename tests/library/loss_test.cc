@@ -168,6 +168,16 @@ TEST_P(Losses, BadArgumentsAreNamedBeforeAnythingIsSent) {
   });
 }
 
+TEST_P(Losses, ARepeatedMicroBatchHasItsShareButCountsOnce) {
+  Run(1, [](Rank& r) {
+    const Tensor losses = r.Upload({3, 5}, kFloat);
+    LossAccumulator step = Must(LossAccumulator::Create(r.world, 2, {}, r.call));
+    EXPECT_EQ(r.ReadOne(Must(step.Add(losses, losses, r.call)).value()), 4);
+    EXPECT_EQ(r.ReadOne(Must(step.Repeat(losses, losses, r.call)).value()), 4);
+    EXPECT_EQ(r.ReadOne(Must(step.Value(r.call))), 4);
+  });
+}
+
 RUN_ON_EACH_DEVICE(Losses);
 
 }  // namespace
