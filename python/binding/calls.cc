@@ -1,5 +1,7 @@
 #include "python/binding/calls.h"
 
+#include <unistd.h>
+
 namespace muster::python {
 namespace {
 
@@ -40,12 +42,25 @@ Status HeldException::Hold(StatusCode code, const nb::python_error& thrown) {
 }
 
 bool HeldException::RunSignalHandlers() {
-  if (current_ == nullptr) return false;
-  const nb::gil_scoped_acquire gil;
-  if (!current_->held_ && PyErr_CheckSignals() != 0) {
-    current_->held_ = std::make_exception_ptr(nb::python_error());
+  if (current_ == nullptr || gettid() != getpid()) return false;  // Only the main thread has them.
+  return WithGil([] {
+    if (!current_->is_held() && PyErr_CheckSignals() != 0) {
+      current_->held_ = std::make_exception_ptr(nb::python_error());
+    }
+    return current_->is_held();
+  });
+}
+
+void SleepUntilExit() {
+  while (true) pause();
+}
+
+ReleasedGil::~ReleasedGil() {
+  try {
+    PyEval_RestoreThread(state_);
+  } catch (const abi::__forced_unwind&) {
+    SleepUntilExit();
   }
-  return static_cast<bool>(current_->held_);
 }
 
 }  // namespace muster::python

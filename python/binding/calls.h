@@ -1,6 +1,8 @@
 // How Python calls libmuster: without the GIL, open to Ctrl-C, and with exceptions for errors.
 #pragma once
 
+#include <cxxabi.h>
+
 #include <exception>
 
 #include <nanobind/nanobind.h>
@@ -27,6 +29,7 @@ class HeldException {
   // For SetInterruptCheck. Runs Python's signal handlers, and says whether one has raised.
   static bool RunSignalHandlers();
 
+  bool is_held() const { return static_cast<bool>(held_); }
   void Rethrow() const {
     if (held_) std::rethrow_exception(held_);
   }
@@ -48,12 +51,55 @@ T Unwrap(Result<T> result) {
   return *std::move(result);
 }
 
+// Once the interpreter has ended, Python unwinds any other thread that asks for the GIL, which
+// would abort the process at the first destructor. Such a thread sleeps here instead.
+[[noreturn]] void SleepUntilExit();
+
+// For any thread.
+template <typename Work>
+auto WithGil(Work work) {
+  PyGILState_STATE state = {};
+  try {
+    state = PyGILState_Ensure();
+    auto outcome = work();
+    PyGILState_Release(state);
+    return outcome;
+  } catch (const abi::__forced_unwind&) {
+    SleepUntilExit();
+  } catch (...) {
+    PyGILState_Release(state);
+    throw;
+  }
+}
+
+// Lets libmuster, on any thread, run Python code. `work` returns a Status or a Result.
+template <typename Work>
+auto CallBack(StatusCode on_exception, Work work) {
+  return WithGil([&]() -> decltype(work()) {
+    try {
+      return work();
+    } catch (const nb::python_error& thrown) {
+      return HeldException::Hold(on_exception, thrown);
+    }
+  });
+}
+
+class ReleasedGil {
+ public:
+  ReleasedGil() = default;
+  ReleasedGil(const ReleasedGil&) = delete;
+  ~ReleasedGil();
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
 // `work` returns a Status or a Result, and touches no Python object.
 template <typename Work>
 auto WithoutGil(Work work) {
   HeldException exception;
   auto outcome = [&] {
-    const nb::gil_scoped_release released;
+    const ReleasedGil released;
     return work();
   }();
   exception.Rethrow();

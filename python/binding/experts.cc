@@ -40,8 +40,13 @@ class Started {
       std::ignore = pending_.release();
       return;
     }
-    const nb::gil_scoped_release released;
-    pending_.reset();
+    const nb::error_scope under_way;
+    HeldException interrupt;
+    {
+      const ReleasedGil released;
+      pending_.reset();
+    }
+    if (interrupt.is_held()) PyErr_SetInterrupt();  // A destructor cannot raise it.
   }
 
   nb::object Wait() {

@@ -21,23 +21,17 @@ class PythonStore final : public Store {
   explicit PythonStore(nb::handle store) : store_(store) {}
 
   Status Set(const std::string& key, const std::string& value) override {
-    const nb::gil_scoped_acquire gil;
-    try {
+    return CallBack(StatusCode::kUnavailable, [&] {
       store_.attr("set")(key, nb::bytes(value.data(), value.size()));
-      return {};
-    } catch (const nb::python_error& thrown) {
-      return HeldException::Hold(StatusCode::kUnavailable, thrown);
-    }
+      return Status();
+    });
   }
 
   Result<std::string> Get(const std::string& key, milliseconds timeout) override {
-    const nb::gil_scoped_acquire gil;
-    try {
+    return CallBack(StatusCode::kUnavailable, [&] {
       const auto value = nb::cast<nb::bytes>(store_.attr("get")(key, timeout.count() / 1e3));
-      return std::string(value.c_str(), value.size());
-    } catch (const nb::python_error& thrown) {
-      return HeldException::Hold(StatusCode::kUnavailable, thrown);
-    }
+      return Result(std::string(value.c_str(), value.size()));
+    });
   }
 
  private:
@@ -131,7 +125,7 @@ void BindGroups(nb::module_& module) {
       .def_prop_ro("rank", &Group::rank)
       .def_prop_ro("ranks", &Group::ranks)
       .def("check", [](const Group& group) { WithoutGil([&] { return group.Health(); }); })
-      .def("abort", &Group::Abort, nb::call_guard<nb::gil_scoped_release>());
+      .def("abort", &Group::Abort, nb::call_guard<ReleasedGil>());
   BindSession(module);
   module.def("connect", Connect, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
              nb::arg(), nb::arg().none());

@@ -6,9 +6,7 @@ namespace {
 // A Buffer's hold on its storage. Any thread may drop it.
 struct StorageOwner {
   void operator()(void* /*memory*/) const {
-    if (!nb::is_alive()) return;
-    const nb::gil_scoped_acquire gil;
-    storage.dec_ref();
+    if (nb::is_alive()) WithGil([this] { return storage.dec_ref(); });
   }
 
   nb::handle storage;
@@ -50,14 +48,11 @@ nb::object StorageOf(const Tensor& output) {
 
 // PyTorch allocates for its current stream, which is the one that the call was given.
 Result<Buffer> Call::Allocate(size_t bytes, Stream /*stream*/) {
-  const nb::gil_scoped_acquire gil;
-  try {
+  return CallBack(StatusCode::kResourceExhausted, [&]() -> Result<Buffer> {
     nb::object storage = new_storage_(bytes);
     const auto address = nb::cast<uintptr_t>(storage.attr("data_ptr")());
     return Buffer(reinterpret_cast<void*>(address), StorageOwner{storage.release()});
-  } catch (const nb::python_error& thrown) {
-    return HeldException::Hold(StatusCode::kResourceExhausted, thrown);
-  }
+  });
 }
 
 void BindTensors(nb::module_& module) {

@@ -3,7 +3,7 @@
 Both backward passes are collective, so every rank must run them, whatever its own graph is like:
 
 - Each Function takes an empty tensor that requires grad, in case no other input on this rank does.
-- For combine, that is a link from its dispatch, in case the experts ignored their (empty) rows.
+- Combine takes links from its plan's dispatches, in case the experts ignored their (empty) rows.
 - Each saves a tensor, and unpacks it first. Under checkpointing, every rank then repeats the
   forward pass at the same point, and up to the same point.
 """
@@ -15,24 +15,30 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.function import once_differentiable
 
-from muster._tensors import adopt, export, export_optional, not_compiled
-from muster.plans import SCALE_BLOCK, Fp8Rows, Plan, Routing
+from muster._tensors import adopt, backward_pass, export, export_optional, not_compiled
+from muster.plans import SCALE_BLOCK, Fp8Rows, LinkState, Plan, Routing
 
 _Output = UntypedStorage | None
+_MAX_WAITING_LINKS = 8  # Each keeps a graph alive, and a plan may be replayed without end.
 
 
 def attach_dispatch(
-    plan: Plan,
+    plans: set[Plan],
     tokens: Tensor,
     weights: Tensor,
     outputs: tuple[_Output, _Output, _Output],
     fp8: bool,
 ) -> tuple[Tensor | Fp8Rows, Tensor]:
-    routing, (of_rows, of_weights, of_scales) = plan._routing, outputs
+    """`plans` are the one that the dispatch returns, and the one that it replays."""
+    routing, (of_rows, of_weights, of_scales) = next(iter(plans))._routing, outputs
+    state = LinkState(backward_pass())
     rows, row_weights, link = _Dispatch.apply(  # type: ignore[no-untyped-call]
-        tokens, weights, _anchor(routing), routing, (of_rows, of_weights), fp8
+        tokens, weights, _anchor(routing), routing, (of_rows, of_weights), fp8, state
     )
-    plan._links.append(link)
+    for plan in plans if link.requires_grad else ():
+        # A combine that follows is this dispatch's, and no longer an earlier combined one's.
+        waiting = [each for each in plan._links if not (each[1].is_combined or each[1].is_spent)]
+        plan._links = [*waiting[-_MAX_WAITING_LINKS:], (link, state)]
     if fp8:
         device, num_blocks = routing.group.device, math.ceil(routing.hidden / SCALE_BLOCK)
         values = adopt(of_rows, torch.float8_e4m3fn, rows.shape, device)
@@ -42,10 +48,13 @@ def attach_dispatch(
 
 
 def attach_combine(plan: Plan, rows: Tensor, weights: Tensor | None, output: _Output) -> Tensor:
-    link = plan._links.pop() if plan._links else None
-    if link is None or not link.requires_grad:
-        link = _anchor(plan._routing)
-    tokens: Tensor = _Combine.apply(rows, weights, link, plan._routing, output)  # type: ignore[no-untyped-call]
+    links = [_anchor(plan._routing)]
+    for link, state in plan._links if torch.is_grad_enabled() else ():
+        # A reentrant checkpoint's inner backward must not leave its own graph.
+        if not state.is_spent and state.backward_pass == backward_pass():
+            links.append(link)
+            state.is_combined = True
+    tokens: Tensor = _Combine.apply(rows, weights, plan._routing, output, *links)  # type: ignore[no-untyped-call]
     return tokens
 
 
@@ -67,8 +76,9 @@ class _Dispatch(torch.autograd.Function):
         routing: Routing,
         outputs: tuple[_Output, _Output],
         fp8: bool,
+        state: LinkState,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        ctx.routing = routing
+        ctx.routing, ctx.state = routing, state
         ctx.save_for_backward(_empty(routing))
         ctx.set_materialize_grads(False)
         device, shape = routing.group.device, (routing.num_rows, routing.hidden)
@@ -85,6 +95,7 @@ class _Dispatch(torch.autograd.Function):
         ctx: Any, of_rows: Tensor | None, of_weights: Tensor | None, _of_link: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         _ = ctx.saved_tensors
+        ctx.state.is_spent = True
         routing: Routing = ctx.routing
         device = routing.group.device
         if of_rows is None:
@@ -96,7 +107,7 @@ class _Dispatch(torch.autograd.Function):
                 export(of_rows), routing.core, export_optional(of_weights), call
             )
         slots = adopt(weights, torch.float32, (routing.num_tokens, routing.top_k), device)
-        return routing.tokens(tokens), slots, None, None, None, None
+        return routing.tokens(tokens), slots, None, None, None, None, None
 
 
 class _Combine(torch.autograd.Function):
@@ -105,11 +116,11 @@ class _Combine(torch.autograd.Function):
         ctx: Any,
         rows: Tensor,
         weights: Tensor | None,
-        link: Tensor,
         routing: Routing,
         output: _Output,
+        *links: Tensor,
     ) -> Tensor:
-        ctx.routing, ctx.rows_shape = routing, rows.shape
+        ctx.routing, ctx.rows_shape, ctx.num_links = routing, rows.shape, len(links)
         # Only the weights' gradient needs the rows.
         ctx.save_for_backward(_empty(routing), None if weights is None else rows, weights)
         return routing.tokens(output)
@@ -133,4 +144,4 @@ class _Combine(torch.autograd.Function):
         of_weights = (
             None if weights is None else adopt(outputs[1], torch.float32, weights.shape, device)
         )
-        return of_rows, of_weights, empty, None, None
+        return of_rows, of_weights, None, None, *[empty] * ctx.num_links

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from muster import _core, _stores, session
-from muster._refusals import Refusals
-from muster.errors import ArgumentError, CommunicationError, StateError
+from muster._refusals import Refusal, cause_of
+from muster.errors import ArgumentError, CommunicationError, ResourceError, StateError
 
 GroupLike: TypeAlias = str | dist.ProcessGroup
 
@@ -30,58 +30,62 @@ class Group:
         self.device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
         self.in_job = in_job  # Whether Session.step raises its faults.
         self.started: weakref.WeakSet[Started] = weakref.WeakSet()  # Calls not yet waited for.
-        self._on_gpu = gpu is not None
+        self.on_gpu = gpu is not None
         self._new_storage = partial(torch.UntypedStorage, device=self.device)
-        self._refusals = Refusals(core, store)
+        self._store = store
+        self._refusal: Refusal | None = None
         self._pid = os.getpid()
         self._busy = False
-        self._num_calls = 0
-        self._num_refused = 0
+        self._place = 0, 0  # The calls that have gone ahead, and the refusals since.
         _all.add(self)
 
     def call(self, profile: bool = False) -> _core.Call:
         """PyTorch's allocator and current stream."""
         if os.getpid() != self._pid:
             raise StateError("a forked process cannot use its parent's groups")
-        stream = torch.cuda.current_stream(self.device).cuda_stream if self._on_gpu else 0
+        stream = torch.cuda.current_stream(self.device).cuda_stream if self.on_gpu else 0
         return _core.Call(self._new_storage, stream, bool(profile))
 
     @contextmanager
     def collective(
-        self, profile: bool = False, *, shares_errors: bool = False
+        self, profile: bool = False, *, shares_errors: bool = False, identity: object = None
     ) -> Iterator[_core.Call]:
         """Surrounds one collective call, with the checks of its arguments.
 
         `shares_errors` is for a call that gives a bad argument's error to every member by itself.
+        `identity` is for one that can be told from all others, and so be tried again.
         """
         call = self.call(profile)
         if self._busy:
             raise StateError(f"group {self.core.name} is in another call; use it from one thread")
         self._busy = True
-        self._refusals.move_on()
-        number, attempt = self._num_calls, self._num_refused
-        self._num_calls, self._num_refused = number + 1, 0
+        number, attempt = self._place
         try:
+            if self._refusal is not None:
+                self._refusal.settle(identity)
+                self._refusal = None
+            self._place = number + 1, 0
             yield call
-        except ArgumentError as error:
+        except (ArgumentError, ResourceError) as error:
             if not shares_errors and len(self.core.ranks) > 1:
-                self._num_calls, self._num_refused = number, attempt + 1
-                self._refusals.post(number, attempt, str(error))
+                self._place = number, attempt + 1
+                key = self._key(number, attempt)
+                self._refusal = Refusal(self.core, self._store, key, str(error), identity)
             raise
         except CommunicationError as error:
-            if cause := self._refusals.cause(number, attempt):
+            if cause := cause_of(self._store, self._key(number, attempt)):
                 raise CommunicationError(cause) from error
             raise
         finally:
             self._busy = False
 
+    def _key(self, number: int, attempt: int) -> str:
+        return f"refused/{self.core.name}/{self.core.ranks[0]}/{number}/{attempt}"
+
     def close(self) -> None:
-        """Ends whatever could want the GIL after the interpreter has gone."""
+        """Ends the started calls, whose threads would want the GIL after the interpreter's end."""
         if os.getpid() != self._pid:
             return
-        self._refusals.move_on()
-        if self._refusals.watcher is not None:
-            self._refusals.watcher.join(1)
         for pending in list(self.started):
             self.core.abort("the program ended before it had waited for a started call")
             pending.abandon()

@@ -1,12 +1,14 @@
-"""Keeps a group from hanging when only some of its members refuse their arguments.
+"""Keeps a group in step when some of its members refuse a call.
 
 Most calls send nothing that could carry an error, so a member that refuses one leaves the others
-waiting. It says so in the store. Unless it calls again soon, or all have refused the same call, it
-aborts the group, and the others read why. None of this runs for a call that succeeds.
+waiting in it, and its next call would be taken for that one. So it says so in the store, and goes
+on only if all have refused. If not, it aborts the group, and the others read why. None of this runs
+for a call that succeeds.
 """
 
 import contextlib
 import threading
+import time
 
 from muster import _core
 from muster._stores import Store
@@ -16,43 +18,48 @@ GRACE_SECONDS = 5.0
 _PEEK_SECONDS = 0.5
 
 
-class Refusals:
-    def __init__(self, group: _core.Group, store: Store) -> None:
+class Refusal:
+    """This member's refusal of the call that `key` numbers."""
+
+    def __init__(
+        self, group: _core.Group, store: Store, key: str, problem: str, identity: object
+    ) -> None:
         self._group = group
         self._store = store
-        self._prefix = f"refused/{group.name}/{group.ranks[0]}"
-        self._moved_on: threading.Event | None = None
-        self.watcher: threading.Thread | None = None
+        self._key = key
+        self._cause = (
+            f"rank {group.ranks[group.rank]} refused a call, and others did not: {problem}"
+        )
+        self._identity = identity
+        self._withdrawn = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        self._watcher.start()
 
-    def post(self, call: int, attempt: int, problem: str) -> None:
-        """`call` counts the group's calls that went ahead, and `attempt` the refusals since."""
-        self._moved_on = threading.Event()
-        arguments = f"{self._prefix}/{call}/{attempt}", problem, self._moved_on
-        self.watcher = threading.Thread(target=self._watch, args=arguments, daemon=True)
-        self.watcher.start()
-
-    def move_on(self) -> None:
-        if self._moved_on is not None:
-            self._moved_on.set()
-            self._moved_on = None
-
-    def cause(self, call: int, attempt: int) -> str | None:
-        """Why another member has refused that call, if one has."""
-        try:
-            return self._store.get(f"{self._prefix}/{call}/{attempt}", _PEEK_SECONDS).decode()
-        except Error:
-            return None
-
-    def _watch(self, key: str, problem: str, moved_on: threading.Event) -> None:
-        cause = f"rank {self._group.ranks[self._group.rank]} refused its arguments: {problem}"
-        with contextlib.suppress(Error):
-            self._store.set(key, cause.encode())
-            self._store.set(f"{key}/{self._group.rank}", b"refused")
-        if moved_on.wait(GRACE_SECONDS):
+    def settle(self, identity: object) -> None:
+        """Before the next call. One that is certainly the refused call again may go ahead."""
+        if identity is not None and identity == self._identity:
+            self._withdrawn.set()
             return
-        try:
-            for member in range(len(self._group.ranks)):
-                self._store.get(f"{key}/{member}", _PEEK_SECONDS)
-        except Error:
-            if not moved_on.is_set():
-                self._group.abort(cause)
+        self._watcher.join(GRACE_SECONDS + 2 * _PEEK_SECONDS)
+        if self._watcher.is_alive():  # The store does not answer.
+            self._group.abort(self._cause)
+
+    def _watch(self) -> None:
+        with contextlib.suppress(Error):
+            self._store.set(self._key, self._cause.encode())
+            self._store.set(f"{self._key}/{self._group.rank}", b"refused")
+        deadline = time.monotonic() + GRACE_SECONDS
+        for member in range(len(self._group.ranks)):
+            while cause_of(self._store, f"{self._key}/{member}") is None:
+                if self._withdrawn.wait(0.05):
+                    return
+                if time.monotonic() > deadline:
+                    return self._group.abort(self._cause)
+
+
+def cause_of(store: Store, key: str) -> str | None:
+    """Why a member has refused that call, if one has."""
+    try:
+        return store.get(key, _PEEK_SECONDS).decode()
+    except Error:
+        return None

@@ -20,6 +20,11 @@ def not_compiled(function: _Function) -> _Function:
     return cast(_Function, torch.compiler.disable(function))
 
 
+def backward_pass() -> int:
+    """Numbers the backward pass that this runs in, as checkpointing's recomputation does, or -1."""
+    return torch._C._current_graph_task_id()
+
+
 def describe(tensor: Tensor) -> str:
     return f"{_short(tensor.dtype)} {list(tensor.shape)}"
 
@@ -51,6 +56,8 @@ def check(
 
 
 def export(tensor: Tensor) -> object:
+    if tensor._is_zerotensor():  # A gradient that is known to be 0 has no memory.
+        tensor = tensor.clone()
     return to_dlpack(tensor.contiguous().resolve_neg())
 
 

@@ -81,11 +81,16 @@ class Client:
         return self._ask("profile", "reset")
 
     def timings(
-        self, *, by: Names = None, where: Where = None, steps: str | tuple[int, int] | None = None
+        self,
+        *,
+        by: Names = None,
+        where: Where = None,
+        steps: str | Sequence[int | None] | None = None,
     ) -> Json:
-        """`steps` is half-open."""
-        span = ":".join(map(str, steps)) if isinstance(steps, tuple) else steps
-        return self._ask("timings", by=by, where=where, steps=span)
+        """`steps` is a half-open pair, with None for an open end."""
+        if steps is not None and not isinstance(steps, str):
+            steps = ":".join("" if end is None else str(end) for end in steps)
+        return self._ask("timings", by=by, where=where, steps=steps)
 
     def steps(self, *, last: int | None = None) -> Json:
         return self._ask("steps", last=last)

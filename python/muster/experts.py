@@ -36,17 +36,25 @@ class Pending(Generic[_Result]):
     def __init__(self, group: Group, finish: Callable[[], _Result]) -> None:
         self._finish: Callable[[], _Result] | None = finish
         self._group = group
+        self._stream = torch.cuda.current_stream(group.device) if group.on_gpu else None
         group.started.add(self)
 
     @not_compiled
     def wait(self) -> _Result:
-        """Returns the call's result, once. On the GPU the host does not wait: the stream does
-        that was current at the start."""
+        """Returns the call's result, once. On the GPU the current stream waits, not the host.
+
+        The result's memory belongs to the stream that the call was started on.
+        """
         finish, self._finish = self._finish, None
         if finish is None:
             raise StateError("this call has been waited for already")
         self._group.started.discard(self)
-        return finish()
+        result = finish()
+        if self._stream is not None:
+            current = torch.cuda.current_stream(self._group.device)
+            if current != self._stream:
+                current.wait_stream(self._stream)
+        return result
 
     def abandon(self) -> None:
         """Lets the call end, and drops its result or its error."""
@@ -122,7 +130,7 @@ class ExpertParallel:
 
         `tokens` is [T, H], and `expert_ids` and `weights` are [T, K]. Id -1 skips its slot. Rows
         are ordered by local expert, source rank, token and slot. With `plan`, it routes as that
-        dispatch did, reads no ids and exchanges no counts.
+        dispatch did, reads no ids and exchanges no counts. Give combine the plan that it returns.
         """
         outputs = self._send(self._core.dispatch, tokens, expert_ids, weights, plan, profile)
         return self._receive(outputs, tokens, weights, plan)
@@ -132,7 +140,7 @@ class ExpertParallel:
         self, rows: Tensor, plan: Plan, weights: Tensor | None = None, *, profile: bool = False
     ) -> Tensor:
         """Returns [T, H]: the sum of each token's rows [S, H], times `weights` [S] if given."""
-        with self._group.collective(profile) as call:
+        with self._group.collective(profile, identity=_identify("combine", plan)) as call:
             rows, weights = self._check_rows(rows, plan, weights)
             output = self._core.combine(
                 export(rows), plan._routing.core, export_optional(weights), call
@@ -158,7 +166,7 @@ class ExpertParallel:
         self, rows: Tensor, plan: Plan, weights: Tensor | None = None, *, profile: bool = False
     ) -> Pending[Tensor]:
         """As `combine`, beside the caller's other work."""
-        with self._group.collective(profile) as call:
+        with self._group.collective(profile, identity=_identify("combine", plan)) as call:
             rows, weights = self._check_rows(rows, plan, weights)
             started = self._core.start_combine(
                 export(rows), plan._routing.core, export_optional(weights), call
@@ -185,10 +193,13 @@ class ExpertParallel:
         plan: Plan | None,
         profile: bool,
     ) -> _Result:
-        if self._is_static and not self._group.in_job:
-            self.check()
         counts_carry_errors = plan is None and not self._is_static
-        with self._group.collective(profile, shares_errors=counts_carry_errors) as call:
+        identity = _identify("dispatch", plan)
+        with self._group.collective(
+            profile, shares_errors=counts_carry_errors, identity=identity
+        ) as call:
+            if self._is_static and not self._group.in_job:
+                self.check()
             try:
                 route = self._check_tokens(tokens, expert_ids, weights, plan)
             except ArgumentError as error:
@@ -205,7 +216,10 @@ class ExpertParallel:
             num_tokens, hidden = tokens.shape
             sizes = num_tokens, hidden, weights.shape[1], core.num_rows
             plan = Plan(Routing(self._core, core, self._group, tokens.dtype, *sizes))
-        return *attach_dispatch(plan, tokens, weights, tuple(storages), self._fp8), plan
+            source = plan
+        else:
+            source, plan = plan, plan._for_replay()
+        return *attach_dispatch({plan, source}, tokens, weights, tuple(storages), self._fp8), plan
 
     def _check_tokens(
         self, tokens: Tensor, expert_ids: Tensor | None, weights: Tensor, plan: Plan | None
@@ -244,6 +258,10 @@ class ExpertParallel:
         if not isinstance(plan, Plan) or plan._routing.layer is not self._core:
             raise ArgumentError("plan does not come from this ExpertParallel's dispatch")
         return plan._routing
+
+
+def _identify(op: str, plan: object) -> tuple[str, Plan] | None:
+    return (op, plan) if isinstance(plan, Plan) else None
 
 
 def _export_shape(shape: TokenShape | None) -> tuple[object, int, int] | None:

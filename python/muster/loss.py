@@ -17,7 +17,16 @@ from torch.autograd.function import once_differentiable
 from muster import _core
 from muster._arguments import choice, integer
 from muster._groups import Group, GroupLike, resolve
-from muster._tensors import FLOATS, INTEGERS, adopt, check, describe, export, not_compiled
+from muster._tensors import (
+    FLOATS,
+    INTEGERS,
+    adopt,
+    backward_pass,
+    check,
+    describe,
+    export,
+    not_compiled,
+)
 from muster.errors import ArgumentError
 
 GradReduction: TypeAlias = Literal["mean", "sum"]
@@ -45,7 +54,7 @@ def aggregate_loss(
         loss = _core.aggregate_loss(
             members.core, export(local_mean), count, _is_mean(grad_reduction), bool(report), call
         )
-    return _attach(loss, members, local_mean, None)
+    return _attach(loss, members, local_mean, None, is_empty=count == 0)
 
 
 @not_compiled
@@ -70,7 +79,7 @@ def aggregate_token_losses(
             bool(report),
             call,
         )
-    return _attach(loss, members, per_token, mask)
+    return _attach(loss, members, per_token, mask, is_empty=per_token.numel() == 0)
 
 
 class LossAccumulator:
@@ -98,9 +107,9 @@ class LossAccumulator:
         """Returns this micro-batch's share of the loss, ready for backward. Not collective."""
         mask = _checked_mask(per_token, mask, self._group)
         # Activation checkpointing repeats a forward pass, whose losses are in the sum already.
-        repeated = torch._C._current_graph_task_id() != -1
+        repeated = backward_pass() != -1
         share = self._core.add(export(per_token), export(mask), repeated, self._group.call())
-        return _attach(share, self._group, per_token, mask)
+        return _attach(share, self._group, per_token, mask, is_empty=per_token.numel() == 0)
 
     @not_compiled
     def value(self) -> Tensor:
@@ -127,7 +136,11 @@ class _Loss(torch.autograd.Function):
         return adopt(gradient, *ctx.input), None, None, None
 
 
-def _attach(loss: _core.Loss, group: Group, losses: Tensor, mask: Tensor | None) -> Tensor:
+def _attach(
+    loss: _core.Loss, group: Group, losses: Tensor, mask: Tensor | None, *, is_empty: bool
+) -> Tensor:
+    if is_empty and not losses.requires_grad:  # An empty rank may pass a constant, and go backward.
+        losses = losses.clone().requires_grad_(torch.is_grad_enabled())
     result: Tensor = _Loss.apply(losses, mask, loss, group)  # type: ignore[no-untyped-call]
     return result
 

@@ -1,6 +1,6 @@
 """Muster's dispatch as the token dispatcher of Megatron-Core's MoE layers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,12 +16,13 @@ from muster.experts import ExpertParallel
 from muster.plans import Plan
 
 
-def install(model: nn.Module | list[nn.Module]) -> int:
+def install(model: nn.Module | Iterable[nn.Module]) -> int:
     """Replaces the dispatcher of each MoE layer in `model`, and returns how many there were.
 
     Collective over each layer's expert-parallel group. If any layer is refused, none is changed.
+    A pipeline stage may well have no such layer, so 0 is no error.
     """
-    chunks = nn.ModuleList(model) if isinstance(model, list) else model
+    chunks = model if isinstance(model, nn.Module) else nn.ModuleList(model)
     layers = [module for module in chunks.modules() if isinstance(module, MoELayer)]
     for layer in layers:
         if problems := list(_unsupported(layer)):

@@ -1,6 +1,7 @@
 """What a dispatch returns beside its tensors."""
 
-from collections import deque
+import copy
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,13 @@ class Routing(NamedTuple):
         return adopt(storage, self.dtype, (self.num_tokens, self.hidden), self.group.device)
 
 
+@dataclass
+class LinkState:
+    backward_pass: int  # The one in which its dispatch was recomputed, or -1.
+    is_combined: bool = False
+    is_spent: bool = False  # Its dispatch's backward has run.
+
+
 class Plan:
     """The routing of one dispatch, for its combine and for replays. Any number can be alive.
 
@@ -54,9 +62,13 @@ class Plan:
         elif device.type != "cpu":
             self.rows_per_expert = torch.tensor(core.rows_per_expert, device="cpu")
         self._routing = routing
-        # The links of the dispatches that await a combine: see _autograd.py. A plan may be replayed
-        # any number of times without one.
-        self._links: deque[Tensor] = deque(maxlen=8)
+        self._links: list[tuple[Tensor, LinkState]] = []  # See _autograd.py.
+
+    def _for_replay(self) -> "Plan":
+        """The same routing, with links of its own."""
+        plan = copy.copy(self)
+        plan._links = []
+        return plan
 
     def __deepcopy__(self, memo: object) -> "Plan":
         return self

@@ -44,7 +44,7 @@ class Session:
 
     def __init__(self, core: _core.Session) -> None:
         self._core = core
-        self._pid = os.getpid()
+        self._is_forked = False
         self._process_groups: dict[tuple[tuple[int, ...], ...], ProcessGroup] = {}
         self.rank = core.rank
         self.world_size = core.world_size
@@ -56,6 +56,7 @@ class Session:
             for ranks in [core.group_ranks(axis)]
         }
         atexit.register(self._flush)
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_is_forked", True))
 
     def get_tensor_parallel_rank(self) -> int:
         return self._places["tp"][0]
@@ -152,22 +153,19 @@ class Session:
         """Raises as `step` would. Ask after waiting for the GPU, before trusting its results."""
         self._live().check()
 
-    def _is_forked(self) -> bool:
-        return os.getpid() != self._pid
-
     def _live(self) -> _core.Session:
-        if self._is_forked():
+        if self._is_forked:
             raise StateError("a forked process cannot use its parent's session")
         return self._core
 
     def _stream(self) -> int:
         torch = sys.modules.get("torch")
-        if self.device == "cpu" or torch is None or self._is_forked():
+        if self.device == "cpu" or torch is None or self._is_forked:
             return 0
         return int(torch.cuda.current_stream(self.device).cuda_stream)
 
     def _flush(self) -> None:
-        if not self._is_forked():
+        if not self._is_forked:
             self._core.flush()
 
 
@@ -182,7 +180,7 @@ class Region:
         self._open: list[_core.Region] = []
 
     def __enter__(self) -> None:
-        if not self._session._is_forked():
+        if not self._session._is_forked:
             self._open.append(self._session._core.timed(*self._arguments))
 
     def __exit__(self, *exception: object) -> None:

@@ -44,7 +44,7 @@ def test_it_starts_asks_steers_and_stops_a_job(client):
             lambda: all(r["window_over"] for r in client.profile_show()["ranks"] if r["selected"])
         )
         assert client.profile_off(wait=True)["missing"] == []
-        rows = client.timings(by=["rank"], steps=(0, 10**6))["timings"]
+        rows = client.timings(by=["rank"], steps=(0, None))["timings"]
         assert [(r["op"], r["rank"], r["count"], r["bytes"]) for r in rows] == [
             ("nap", 0, 5, 40),
             ("nap", 3, 5, 40),

@@ -1,6 +1,7 @@
 import os
 import signal
 import threading
+import time
 
 import muster
 import pytest
@@ -44,7 +45,7 @@ def test_one_ranks_bad_dispatch_is_named_on_every_rank_and_the_group_goes_on(ran
 
 
 @on_ranks(2)
-def test_every_other_call_names_its_bad_argument_and_may_be_tried_again(rank):
+def test_every_other_call_names_its_bad_argument_and_the_group_goes_on(rank):
     experts, step = muster.ExpertParallel(2, world()), muster.LossAccumulator(3, world())
     static = muster.ExpertParallel(2, world(), max_tokens=3, capacity=8)
     rows, weights, plan = experts.dispatch(**good())
@@ -64,7 +65,7 @@ def test_every_other_call_names_its_bad_argument_and_may_be_tried_again(rank):
         (step.add, masked),
     ]
     for call, arguments in calls:
-        for name, tensor in arguments.items() if rank == 1 else ():
+        for name, tensor in arguments.items():
             for bad in spoiled(tensor.detach())[2 if name == "mask" else 0 :]:
                 with pytest.raises(muster.ArgumentError, match=name):
                     call(**arguments | {name: bad})
@@ -97,31 +98,38 @@ def test_plain_arguments_are_named_too(rank):
         muster.aggregate_loss(one, 1)
 
 
+@on_ranks(2)
+def test_a_call_with_a_plan_may_be_tried_again_by_one_rank(rank):
+    experts = muster.ExpertParallel(2, world())
+    rows, _, plan = experts.dispatch(**good())
+    for bad in spoiled(rows.detach()) if rank == 1 else ():
+        with pytest.raises(muster.ArgumentError, match="rows"):
+            experts.combine(bad, plan)
+    assert experts.combine(rows, plan).tolist() == [[2] * 4] * 3
+
+
+@pytest.mark.parametrize("then", ["nothing", "loss", "dispatch"])
 @on_ranks(3)
-def test_a_rank_that_gives_up_on_a_call_does_not_leave_the_others_waiting(rank):
+def test_a_rank_that_skips_a_call_neither_hangs_nor_misleads_the_others(rank, then):
     _refusals.GRACE_SECONDS = 0.2
-    muster.aggregate_loss(torch.ones(()), 1, world())
+    experts, one = muster.ExpertParallel(3, world()), torch.ones(())
     error = muster.ArgumentError if rank == 1 else muster.CommunicationError
     with pytest.raises(error, match="local_mean is float64"):
-        muster.aggregate_loss(
-            torch.ones((), dtype=torch.float64 if rank == 1 else None), 1, world()
-        )
-
-
-@on_ranks(2)
-def test_a_call_that_all_ranks_refuse_leaves_the_group_usable(rank):
-    _refusals.GRACE_SECONDS = 0.2
-    with pytest.raises(muster.ArgumentError):
-        muster.aggregate_loss(None, 1, world())
-    muster._groups.resolve(world())._refusals.watcher.join()
-    assert muster.aggregate_loss(torch.ones(()), 1, world()) == 1
+        muster.aggregate_loss(one.double() if rank == 1 else one, 1, world())
+    calls = {
+        "loss": lambda: muster.aggregate_loss(one, 1, world()),
+        "dispatch": lambda: experts.dispatch(**good()),
+    }
+    if then in calls:
+        with pytest.raises(muster.CommunicationError):
+            calls[then]()
 
 
 def signal_soon(number):
     threading.Timer(0.3, os.kill, (os.getpid(), number)).start()  # It needs the GIL.
 
 
-@pytest.mark.parametrize("wait", ["connecting", "dispatch", "started", "loss"])
+@pytest.mark.parametrize("wait", ["connecting", "dispatch", "started", "dropped", "loss"])
 @on_ranks(2)
 def test_ctrl_c_ends_a_wait_for_a_rank_that_never_comes(rank, wait):
     experts, unconnected = muster.ExpertParallel(2, world()), dist.new_group()
@@ -134,6 +142,7 @@ def test_ctrl_c_ends_a_wait_for_a_rank_that_never_comes(rank, wait):
             "connecting": lambda: muster.ExpertParallel(2, unconnected),
             "dispatch": lambda: experts.dispatch(**good()),
             "started": lambda: experts.start_dispatch(**good()).wait(),
+            "dropped": lambda: (bool(experts.start_dispatch(**good())), time.sleep(1)),
             "loss": lambda: muster.aggregate_loss(torch.ones(()), 1, world()),
         }[wait]()
     if wait != "connecting":

@@ -118,6 +118,39 @@ def test_a_checkpoint_may_hold_the_combine_without_its_dispatch(rank, reentrant)
 
 
 @on_ranks(2)
+def test_a_plan_may_serve_many_calls_though_a_rank_ignores_its_rows(rank):
+    experts, p = layer(), Problem(rank, owners=1)
+
+    def through_experts(rows, weights, plan):
+        results = p.experts(rows, plan)
+        return experts.combine(results * weights[:, None] if len(rows) else results, plan)
+
+    # Two dispatches and one combine, with one under no_grad before it.
+    rows, _, plan = experts.dispatch(p.tokens, p.ids, p.weights.detach())
+    _, weights, _ = experts.dispatch(p.tokens.detach(), None, p.weights, plan=plan)
+    with torch.no_grad():
+        through_experts(rows, weights, plan)
+    p.check(through_experts(rows, weights, plan))
+
+    # Two replays under way, each with a backward of its own.
+    replays = [experts.dispatch(p.tokens * 1, None, p.weights, plan=plan) for _ in range(2)]
+    for output in [through_experts(*replay) for replay in replays]:
+        p.check(output)
+
+    # A replay whose combine is given the first plan, after a step that never went backward.
+    through_experts(*experts.dispatch(p.tokens, None, p.weights, plan=plan)[:2], plan)
+    p.check(through_experts(*experts.dispatch(p.tokens, None, p.weights, plan=plan)[:2], plan))
+
+
+@on_ranks(1)
+def test_a_gradient_that_has_no_memory_is_zero(rank):
+    experts, p = layer(), Problem(0)
+    rows, _, plan = experts.dispatch(p.tokens, p.ids, p.weights)
+    experts.combine(rows, plan).sgn().sum().backward()
+    assert not p.tokens.grad.any()
+
+
+@on_ranks(2)
 def test_autocast_may_change_the_experts_type(rank):
     p = Problem(rank)
     with torch.autocast("cpu", torch.bfloat16):
@@ -189,3 +222,17 @@ def test_a_copied_model_shares_its_layer_and_an_engine_is_never_swapped(rank):
     assert copy.deepcopy({"experts": experts})["experts"] is experts
     with pytest.raises(muster.StateError, match="nccl_ep"):
         layer(engine="nccl_ep", max_tokens=8, shape=muster.TokenShape(64, 2))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@on_ranks(2)
+def test_a_checkpointed_replay_may_combine_with_the_plan_that_it_replays(rank, reentrant):
+    experts, p = layer(), Problem(rank, owners=1)
+    tokens = (p.tokens * 2).mul(torch.tensor(0.5))  # Its graph can be gone through only once.
+    *_, plan = experts.dispatch(tokens, p.ids, p.weights)
+
+    def block(tokens, weights):
+        rows, row_weights, _ = experts.dispatch(tokens, None, weights, plan=plan)
+        return experts.combine(p.experts(rows, plan), plan, row_weights)
+
+    p.check(checkpoint(block, tokens, p.weights, use_reentrant=reentrant))

@@ -98,3 +98,11 @@ def test_a_mask_that_changes_before_backward_is_an_error(rank):
     mask.zero_()
     with pytest.raises(RuntimeError, match="inplace"):
         loss.backward()
+
+
+@on_ranks(2)
+def test_an_empty_rank_may_pass_a_constant(rank):
+    mean = torch.tensor(2.0, requires_grad=True) if rank == 0 else torch.tensor(nan)
+    loss = muster.aggregate_loss(mean, 5 - 5 * rank, world())
+    loss.backward()
+    assert (loss, mean.grad) == (2, [2, None][rank])

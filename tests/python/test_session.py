@@ -155,6 +155,26 @@ def test_ctrl_c_ends_a_wait_for_a_named_group(run_script):
     ) == ["interrupted"]
 
 
+def test_a_worker_may_exit_while_a_thread_of_its_waits(run_script):
+    assert run_script(
+        "-n 2",
+        """
+        import muster, threading, time
+        os.environ["MUSTER_OP_TIMEOUT"] = "0.5"
+
+        class Lingering:  # The wait ends while the interpreter is being torn down.
+            def __del__(self, sleep=time.sleep):
+                sleep(1)
+
+        if muster.init().rank == 0:
+            time.lingering = Lingering()
+            threading.Thread(target=muster.init, args=[["dp"]], daemon=True).start()
+            time.sleep(0.1)
+            report("leaving")
+        """,
+    ) == ["leaving"]
+
+
 def test_outside_a_job_init_says_how_to_start_one():
     with pytest.raises(muster.StateError, match="muster run"):
         muster.init()

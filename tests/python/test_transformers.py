@@ -9,6 +9,7 @@ import torch.distributed as dist
 import transformers
 from deepspeed.utils import groups as deepspeed_groups
 from ranks import on_ranks, summed, world
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, Trainer
@@ -159,3 +160,21 @@ def test_what_cannot_be_sharded_is_refused_and_left_as_it_was(rank):
     muster.transformers.install_experts(model, world())
     with pytest.raises(muster.ArgumentError, match="already"):
         muster.transformers.install_experts(model, world())
+
+
+@on_ranks(2)
+def test_a_copy_keeps_the_gradients_scale_and_wrappers_cannot_mix_the_experts(rank):
+    model, tokens = new_model(), torch.randint(32, (2, 1, 6))[rank]
+    muster.transformers.install_experts(model, world())
+    copied, wrapped, sharded, spared = (copy.deepcopy(model) for _ in range(4))
+    experts = {p for name, p in spared.named_parameters() if ".experts." in name}
+    for each in (model, copied, fully_shard(spared, ignored_params=experts)):
+        each(input_ids=tokens).logits.square().mean().backward()
+    assert_close(gradients(copied), gradients(model))
+    name = "model.layers.0.mlp.experts.down_proj"
+    assert_close(spared.get_parameter(name).grad, model.get_parameter(name).grad)
+
+    with pytest.raises(muster.StateError, match="DDP"):
+        DistributedDataParallel(torch.nn.Sequential(wrapped))(tokens)
+    with pytest.raises(muster.StateError, match="ignored_params"):
+        fully_shard(sharded)(tokens)

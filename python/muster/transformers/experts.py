@@ -7,16 +7,19 @@ from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from muster._arguments import choice
 from muster._groups import GroupLike
-from muster._tensors import FLOATS
+from muster._tensors import FLOATS, not_compiled
 from muster.errors import ArgumentError, StateError
 from muster.experts import ExpertParallel
 from muster.loss import GradReduction
@@ -24,13 +27,16 @@ from muster.loss import GradReduction
 # An experts module's forward pass: from tokens [T, H], ids [T, K] and weights [T, K].
 _Forward: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
 
+_scaled = WeakIdKeyDictionary()  # The shards that have their hook.
+_checked_under: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
+
 
 def install_experts(
     model: nn.Module, group: GroupLike = "ep", grad_reduction: GradReduction = "mean"
 ) -> list[nn.Parameter]:
     """Keeps only this rank's share of each layer's experts, and sends tokens to the others'.
 
-    Collective. Call it before making the optimizer or DDP, which will leave the experts alone.
+    Collective. Call it before making the optimizer, on the module that DDP will wrap.
     `grad_reduction` is what the trainer does with the other gradients over the group. An expert's
     gradient is already a sum over it, so "mean" divides that. Returns the experts' parameters.
     """
@@ -118,21 +124,40 @@ def _check_shardable(name: str, module: Any) -> None:
 def _shard(module: Any, layer: ExpertParallel, gradient_scale: float) -> None:
     for name, whole in list(module.named_parameters()):
         share = whole.detach().narrow(0, layer.first_local_expert, layer.num_local_experts)
-        shard = nn.Parameter(share.clone())
-        if gradient_scale != 1:
-            shard.register_hook(lambda gradient: gradient * gradient_scale)
-        setattr(module, name, shard.requires_grad_(whole.requires_grad))
+        setattr(module, name, nn.Parameter(share.clone(), whole.requires_grad))
     module.num_experts = layer.num_local_experts
     # The model's config may be shared, and generate() changes it. It goes on choosing the matmuls.
-    module._muster = layer, module.config
+    module._muster = layer, module.config, gradient_scale
     module.config = copy.copy(module.config)
     module.config._experts_implementation_internal = "muster"
+
+
+@not_compiled
+def _tend(module: nn.Module, gradient_scale: float) -> None:
+    """Runs at each forward pass, since parameters may be wrapped, copied or replaced."""
+    ddp: Any = DistributedDataParallel._get_active_ddp_module()
+    if ddp is not None and _checked_under.get(module) != id(ddp):
+        if not set(module.parameters()).isdisjoint(ddp._module_parameters):
+            raise StateError(
+                "DDP has overwritten this rank's experts with rank 0's; give install_experts the "
+                "very module that DDP wraps"
+            )
+        _checked_under[module] = id(ddp)
+    if getattr(module, "_is_fsdp_managed_module", False):
+        raise StateError(
+            "FSDP would mix different ranks' experts; give it what install_experts returned as "
+            "ignored_params"
+        )
+    for shard in module.parameters():
+        if gradient_scale != 1 and shard.requires_grad and shard not in _scaled:
+            _scaled[shard] = shard.register_hook(lambda gradient: gradient * gradient_scale)
 
 
 def _forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
     if not hasattr(module, "_muster"):
         raise StateError('experts_implementation="muster" is set by install_experts(model) alone')
-    layer, config = module._muster
+    layer, config, gradient_scale = module._muster
+    _tend(module, gradient_scale)
     eager = type(module).forward.__wrapped__
     local = ALL_EXPERTS_FUNCTIONS.get_interface(config._experts_implementation, eager)
     bound = inspect.signature(eager).bind(module, *args, **kwargs).args[1:] if kwargs else args
