@@ -28,7 +28,8 @@ test:
 	@if $(HAS_CUDA); then $(call suite,sim) && $(call suite,cpu); \
 	else echo "Skipped the simulated GPU's tests, which need a CUDA toolkit's headers and nccl.h."; fi
 	@scripts/install-python.sh $(CMAKE_FLAGS)
-	.venv/bin/pytest
+	@# Without cached bytecode, every worker would compile PyTorch again.
+	PYTHONDONTWRITEBYTECODE= .venv/bin/pytest
 
 bench: python
 	$(call compile,release) --target benchmarks
