@@ -49,7 +49,8 @@ std::string DaemonProgram() {
 }  // namespace
 
 absl::StatusOr<LocalDaemon> LocalDaemon::Start(const JobFolder& folder,
-                                               std::vector<std::string> flags, Errors errors) {
+                                               std::vector<std::string> flags, Errors errors,
+                                               int stderr_fd) {
   MUSTER_ASSIGN_OR_RETURN(Pipe ready, Pipe::Open());
   MUSTER_ASSIGN_OR_RETURN(Pipe complaints, Pipe::Open());
   SpawnOptions options = {.argv = {DaemonProgram(), "--job", folder.path(), "--ready-fd",
@@ -57,7 +58,8 @@ absl::StatusOr<LocalDaemon> LocalDaemon::Start(const JobFolder& folder,
                           .descriptors = {{ready.writer.get(), ready.writer.get()}},
                           .signal_when_orphaned = SIGTERM};
   std::ranges::move(flags, std::back_inserter(options.argv));
-  if (errors == Errors::kInStatus) options.descriptors[STDERR_FILENO] = complaints.writer.get();
+  options.descriptors[STDERR_FILENO] =
+      errors == Errors::kInStatus ? complaints.writer.get() : stderr_fd;
   MUSTER_ASSIGN_OR_RETURN(Process process, Process::Spawn(options));
 
   if (const std::string json = ready.ReadAll(); !json.empty()) {

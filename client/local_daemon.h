@@ -15,7 +15,7 @@ struct LocalDaemon {
   // Waits until it answers calls. With kOnStderr, it shares this process's standard error, and a
   // failure that it has explained there has an empty message.
   static absl::StatusOr<LocalDaemon> Start(const JobFolder& folder, std::vector<std::string> flags,
-                                           Errors errors);
+                                           Errors errors, int stderr_fd = STDERR_FILENO);
 
   Process process;
   ConnectInfo connect_info;

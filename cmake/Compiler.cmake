@@ -16,7 +16,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 # Most of a file's time goes to its headers, so a target's files are compiled, and linted, in
 # batches. Names that are private to a file must therefore differ within its target.
 option(CMAKE_UNITY_BUILD "Compile files in batches" ON)
-set(CMAKE_UNITY_BUILD_BATCH_SIZE 12 CACHE STRING "Files in a batch, or 0 for a whole target")
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 16 CACHE STRING "Files in a batch, or 0 for a whole target")
 
 find_program(CCACHE ccache)
 if(CCACHE)

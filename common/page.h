@@ -10,11 +10,12 @@
 #include <string_view>
 
 #include "common/lock_free.h"
+#include "common/made_groups.h"
 
 namespace muster {
 
 // Covers this file and the messages on the agent's socket. Raise it with any change to either.
-inline constexpr int kPageVersion = 1;
+inline constexpr int kPageVersion = 2;
 
 inline constexpr size_t kMaxNameBytes = 64;
 inline constexpr size_t kMaxNames = 1024;
@@ -51,6 +52,8 @@ struct Selection {
   int64_t every;         // Time one step in this many. 0 is as 1.
   uint8_t enabled;
   uint8_t all;
+  uint8_t nvtx;
+  uint8_t cuda_profiler;
   uint16_t num_ops;
   std::array<Name, kMaxSelectedOps> ops;  // Canonical names of ops, or labels.
 };
@@ -87,11 +90,15 @@ struct OpNote {
   uint64_t bytes;
 };
 
+// As v1::TimeSource, which says what they mean.
+enum class TimeSource : uint8_t { kHost = 1, kCudaEvents, kNcclKernel, kIssue };
+
 struct TimingRecord {
   OpIdentity identity;
   int64_t step;
   uint64_t bytes;
   uint64_t duration_ns;
+  TimeSource clock;
 };
 
 struct StepRecord {
@@ -101,8 +108,53 @@ struct StepRecord {
   uint8_t has_loss;
 };
 
+struct alignas(8) PageLayout {
+  static PageLayout From(const LayoutSpec& spec) {
+    return {spec.world,
+            spec.tp,
+            spec.cp,
+            spec.pp,
+            spec.ep,
+            spec.etp.value_or(spec.tp),
+            FixedText<32>::From(spec.order)};
+  }
+  LayoutSpec spec() const { return {world, tp, cp, pp, ep, etp, std::string(order.view())}; }
+
+  int32_t world;
+  int32_t tp;
+  int32_t cp;
+  int32_t pp;
+  int32_t ep;
+  int32_t etp;
+  FixedText<32> order;
+};
+
+// What the daemon has settled for this worker. The selection is on the page before it.
+struct Placement {
+  PageLayout layout;
+  uint8_t layout_is_open;  // None was declared, so one that the worker finds takes its place.
+  FixedText<256> address;  // Where other hosts reach this one.
+};
+
+// The GPU that a guest has turned out to use.
+struct alignas(8) GpuRecord {
+  int32_t index;
+  FixedText<48> uuid;
+  FixedText<16> pci_bus_id;
+};
+
+// A group that an observed trainer has made.
+struct GroupRecord {
+  static constexpr size_t kMaxRuns = 64;
+
+  FixedText<16> hint;
+  uint32_t num_runs;
+  std::array<RankRun, kMaxRuns> runs;
+};
+
 struct Page {
   // Written by the agent.
+  Mailbox<Placement> placement;
   Mailbox<Selection> selection;
   Mailbox<FailureText> failure;  // Why the job cannot go on.
 
@@ -114,6 +166,11 @@ struct Page {
   // A connection broke, so if this worker fails now, it is not the cause.
   std::atomic<uint32_t> lost_peer;
   Mailbox<AppliedSelection> applied;
+  std::atomic<uint32_t> observed;     // The observer or the NCCL plugin sees its collectives.
+  std::atomic<uint32_t> exit_status;  // Plus 1, once a guest has called exit.
+  Mailbox<PageLayout> found_layout;
+  Mailbox<GpuRecord> gpu;
+  Queue<GroupRecord, 256> groups;
 
   std::atomic<uint32_t> num_names;  // Names below this never change.
   std::array<Name, kMaxNames> names;

@@ -28,6 +28,9 @@ std::vector<std::string> SplitList(std::string_view text, std::string_view separ
 // The whole of `text` as a decimal integer.
 std::optional<int64_t> ParseInt(std::string_view text);
 
+// An environment variable. Empty if it is not set.
+std::string Variable(const char* name);
+
 // Orders runs of digits by their value, so that n2 comes before n10.
 bool NaturalLess(std::string_view a, std::string_view b);
 

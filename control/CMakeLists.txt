@@ -5,8 +5,9 @@ find_package(nlohmann_json REQUIRED)
 find_package(OpenSSL REQUIRED)
 find_package(spdlog REQUIRED)
 
-add_library(muster_control STATIC channel.cc convert.cc flags.cc gpus.cc job_folder.cc log.cc
-            network.cc process.cc random_id.cc)
+add_library(muster_control STATIC channel.cc convert.cc deepspeed_config.cc first_selection.cc
+            flags.cc gpus.cc host_directory.cc job_folder.cc log.cc network.cc observer_variables.cc
+            process.cc random_id.cc)
 target_link_libraries(muster_control
   PUBLIC muster_common muster_services absl::status absl::statusor absl::strings absl::str_format
          absl::synchronization absl::time CLI11::CLI11

@@ -70,6 +70,11 @@ void AddLayoutFlags(CLI::App& app, LayoutSpec& layout) {
                  StrCat("The axes, fastest-varying first [", kDefaultOrder, "]"));
 }
 
+bool HasLayoutFlags(const CLI::App& app) {
+  return std::ranges::any_of(std::array{"--tp", "--cp", "--pp", "--ep", "--etp", "--order"},
+                             [&](const char* flag) { return app.count(flag) > 0; });
+}
+
 void AddDaemonFlags(CLI::App& app, DaemonOptions& options) {
   AddLayoutFlags(app, options.layout);
   app.add_option("--listen", options.listen,
@@ -82,6 +87,14 @@ void AddDaemonFlags(CLI::App& app, DaemonOptions& options) {
                  "How many times to start all workers again after one fails [0]")
       ->check(CLI::Range(0, 1'000'000).description(""));
   app.add_flag("--fresh", options.fresh, "Set an unfinished job aside instead of resuming it");
+  app.add_option("--profile", options.profile, "Time these ops from the first step [all]")
+      ->type_name("[LIST]")
+      ->expected(0, 1)
+      ->default_str("all");
+  app.add_option("--profile-config", options.profile_config,
+                 "The same, from the comms_logger of a DeepSpeed configuration")
+      ->type_name("FILE")
+      ->excludes("--profile");
 }
 
 void AddAgentFlags(CLI::App& app, AgentOptions& options) {
@@ -102,6 +115,11 @@ void AddAgentFlags(CLI::App& app, AgentOptions& options) {
       ->type_name("FILE");
   app.add_option("--steps", options.steps, "For the built-in trainer. 0 is until stopped [0]")
       ->check(CLI::Range(int64_t{0}, INT64_MAX).description(""));
+  app.add_flag("--observe", options.observe, "Load the observer and the NCCL plugin into COMMAND");
+  app.add_option("--step-on", options.step_on, "What ends an observed job's steps [auto]")
+      ->transform(
+          CLI::IsMember({"auto", "transformers", "deepspeed", "megatron", "optimizer", "none"},
+                        CLI::ignore_case));
 }
 
 std::optional<int> ParseFlags(CLI::App& app, int argc, char** argv,

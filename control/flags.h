@@ -19,6 +19,8 @@ void AddJobFlag(CLI::App& app, JobOptions& options);
 void AddTimeoutFlag(CLI::App& app, JobOptions& options);
 // --world and LAYOUT.
 void AddLayoutFlags(CLI::App& app, LayoutSpec& layout);
+// Whether any flag of LAYOUT was given.
+bool HasLayoutFlags(const CLI::App& app);
 void AddDaemonFlags(CLI::App& app, DaemonOptions& options);
 void AddAgentFlags(CLI::App& app, AgentOptions& options);
 

@@ -2,8 +2,6 @@
 
 #include <fcntl.h>
 
-#include <cstdlib>
-
 #include <nlohmann/json.hpp>
 
 #include "common/text.h"
@@ -13,11 +11,6 @@ namespace muster {
 namespace {
 
 namespace fs = std::filesystem;
-
-std::string Variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
 
 fs::path ChoosePath(const std::string& given) {
   fs::path path = given.empty() ? Variable("MUSTER_JOB") : given;
@@ -65,11 +58,21 @@ absl::StatusOr<ConnectInfo> JobFolder::ReadConnectInfo() const {
   return ConnectInfo::Parse(json, connect_file().string());
 }
 
-absl::StatusOr<UniqueFd> JobFolder::Lock() const {
+fs::path JobFolder::agent_log(std::string host) const {
+  std::ranges::replace(host, '/', '_');
+  return path_ / StrCat("agent-", host, ".log");
+}
+
+absl::Status JobFolder::Make() const {
   if (std::error_code error; !fs::create_directories(path_, error) && error) {
     return absl::InvalidArgumentError(
         StrCat("cannot make the job folder ", path_.string(), ": ", error.message()));
   }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<UniqueFd> JobFolder::Lock() const {
+  MUSTER_RETURN_IF_ERROR(Make());
   absl::StatusOr<UniqueFd> lock = LockFile(lock_file());
   if (!absl::IsAlreadyExists(lock.status())) return lock;
   return absl::AlreadyExistsError(StrCat("another musterd is running on ", path_.string(),
@@ -102,6 +105,10 @@ absl::StatusOr<UniqueFd> LockFile(const fs::path& path) {
   if (fcntl(file.get(), F_OFD_SETLK, &range) == 0) return file;
   if (errno == EAGAIN || errno == EACCES) return absl::AlreadyExistsError(path.string());
   return ErrnoError(StrCat("cannot lock ", path.string()));
+}
+
+UniqueFd OpenLog(const fs::path& path) {
+  return UniqueFd(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
 }
 
 absl::StatusOr<std::string> ReadSmallFile(const fs::path& path) {

@@ -30,11 +30,15 @@ class JobFolder {
   std::filesystem::path connect_file() const { return path_ / "connect.json"; }
   std::filesystem::path database_file() const { return path_ / "state.db"; }
   std::filesystem::path key_file() const { return path_ / "tls.key"; }
+  // Under `muster exec`, which leaves the job's own output alone.
+  std::filesystem::path daemon_log() const { return path_ / "musterd.log"; }
+  std::filesystem::path agent_log(std::string host) const;
   bool has_database() const;
 
   // NotFound if there is none.
   absl::StatusOr<ConnectInfo> ReadConnectInfo() const;
 
+  absl::Status Make() const;
   // Makes the folder if need be. The lock lasts until the descriptor is closed or the process dies.
   absl::StatusOr<UniqueFd> Lock() const;
   // Whether a daemon has the lock. Asking does not get in the way of one that is starting.
@@ -51,6 +55,8 @@ class JobFolder {
 
 // Takes a lock on a whole file, in a way that NFS honours. AlreadyExists if it is held.
 absl::StatusOr<UniqueFd> LockFile(const std::filesystem::path& path);
+// For appending. Invalid if it cannot be opened.
+UniqueFd OpenLog(const std::filesystem::path& path);
 // NotFound if there is no such file.
 absl::StatusOr<std::string> ReadSmallFile(const std::filesystem::path& path);
 // Replaces a file in one step, with mode 0600.

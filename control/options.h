@@ -25,6 +25,11 @@ struct DaemonOptions {
   std::string advertise;
   int max_restarts = 0;
   bool fresh = false;
+  bool declares_layout = false;  // If not, an observed trainer's own takes its place.
+  bool has_guests = false;       // Another launcher starts the workers, and tells their number.
+  // The selection from the first step: a list of ops or "all", or else a DeepSpeed configuration.
+  std::optional<std::string> profile;
+  std::optional<std::string> profile_config;
 };
 
 struct AgentOptions {
@@ -36,6 +41,8 @@ struct AgentOptions {
   std::string log_dir;
   std::optional<std::string> data;
   std::optional<int64_t> steps;
+  bool observe = false;
+  std::string step_on = "auto";
   std::vector<std::string> command;  // Empty for the built-in trainer.
 };
 

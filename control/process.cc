@@ -37,14 +37,16 @@ std::vector<char*> Pointers(const std::vector<std::string>& strings) {
 
 // Runs between fork and exec in a process that had threads, so it may not allocate.
 void PrepareChild(const SpawnOptions& options, pid_t parent) {
-  setsid();
+  if (!options.stand_in_mask) setsid();
   prctl(PR_SET_PDEATHSIG, options.signal_when_orphaned);
   if (getppid() != parent) _exit(EXIT_FAILURE);
   sigset_t none;
   sigemptyset(&none);
-  sigprocmask(SIG_SETMASK, &none, nullptr);
+  sigprocmask(SIG_SETMASK, options.stand_in_mask ? &*options.stand_in_mask : &none, nullptr);
   // A shell starts a background job with the first two ignored, and exec would keep that.
-  for (const int signal : {SIGINT, SIGQUIT, SIGPIPE}) std::signal(signal, SIG_DFL);
+  for (const int signal : {SIGINT, SIGQUIT, SIGPIPE}) {
+    if (!options.stand_in_mask) std::signal(signal, SIG_DFL);
+  }
   for (const auto& [number, source] : options.descriptors) {
     dup2(source, number);
     fcntl(number, F_SETFD, 0);
@@ -73,7 +75,7 @@ absl::StatusOr<Process> Process::Spawn(const SpawnOptions& options) {
     std::ignore = write(writer.get(), &error, sizeof(error));
     _exit(EXIT_FAILURE);
   }
-  Process process(pid);
+  Process process(pid, /*has_group=*/!options.stand_in_mask);
   writer = {};
   int error = 0;
   if (TEMP_FAILURE_RETRY(read(reader.get(), &error, sizeof(error))) <= 0) return process;
@@ -90,6 +92,7 @@ Process& Process::operator=(Process other) noexcept {
 
 Process::~Process() {
   if (pid_ == 0) return;
+  Signal(SIGKILL);
   SignalGroup(SIGKILL);
   WaitFor(absl::Seconds(5));  // A process stuck in a driver may never go.
 }

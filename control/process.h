@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include <csignal>
 #include <filesystem>
 #include <map>
 #include <optional>
@@ -21,11 +22,15 @@ struct SpawnOptions {
   std::map<std::string, std::string> environment;  // Added to this process's own.
   std::map<int, int> descriptors;                  // The child's number, and what it refers to.
   // Sent to the child when the thread that started it ends, however that happens.
-  int signal_when_orphaned = 9;
+  int signal_when_orphaned = SIGKILL;
+  // Makes the child a stand-in for this process: it stays in the process group, keeps the terminal
+  // and the ignored signals, and has this signal mask.
+  std::optional<sigset_t> stand_in_mask;
 };
 
 // A child that leads a session and a process group of its own, so that only its parent passes on
-// the terminal's signals. What is left of the group is killed when this goes.
+// the terminal's signals. What is left of the group is killed when this goes. A stand-in has no
+// group.
 class Process {
  public:
   static absl::StatusOr<Process> Spawn(const SpawnOptions& options);
@@ -50,11 +55,11 @@ class Process {
   std::optional<int> WaitFor(absl::Duration timeout);
 
  private:
-  explicit Process(pid_t pid) : pid_(pid) {}
+  Process(pid_t pid, bool has_group) : pid_(pid), group_gone_(!has_group) {}
 
   pid_t pid_;
   std::optional<int> wait_status_;
-  bool group_gone_ = false;
+  bool group_gone_;
 };
 
 // "exited with status 3", or "was killed by SIGKILL".

@@ -14,3 +14,4 @@ build/bench/kernels_bench "${flags[@]}" --benchmark_out=build/bench/kernels.json
 $python bench/kernels.py "$device" build/bench/kernels.json
 $python bench/ranks.py build/bench/ranks_bench --device "$device"
 $python bench/loss.py
+$python bench/observer.py build/bin/muster

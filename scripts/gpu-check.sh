@@ -8,13 +8,15 @@
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
-readonly all_stages=(build kernels suite graphs sanitizer ranks)
+readonly all_stages=(build kernels suite graphs plugin sanitizer ranks)
 declare -rA titles=(
   [build]="Build" [kernels]="Kernel benchmarks" [suite]="Shared suite" [graphs]="Graph capture"
-  [sanitizer]="compute-sanitizer" [ranks]="Four processes on one GPU"
+  [plugin]="NCCL profiler plugin" [sanitizer]="compute-sanitizer" [ranks]="Four processes on one GPU"
 )
 # Seconds. A stage gets its own limit or what is left of the whole, whichever is less.
-declare -rA limits=([build]=300 [kernels]=70 [suite]=200 [graphs]=60 [sanitizer]=90 [ranks]=300)
+declare -rA limits=(
+  [build]=300 [kernels]=70 [suite]=200 [graphs]=60 [plugin]=70 [sanitizer]=90 [ranks]=300
+)
 readonly whole_limit=465 skipped=77 timed_out=124
 
 work=${WORK:-build/gpu-check}
@@ -61,7 +63,8 @@ stage_build() {
     [[ -d $kit ]] || say "$kit is missing: run \`make gpu-kit\` where there is a network."
     return 1
   fi
-  in_time cmake --build "$work/build" --parallel "$(nproc)" --target library_test kernels_bench
+  in_time cmake --build "$work/build" --parallel "$(nproc)" \
+    --target library_test kernels_bench real_nccl_test
 }
 
 stage_kernels() {
@@ -81,6 +84,23 @@ stage_kernels() {
 
 stage_suite() { run_tests '-Graphs.*:*/cpu'; }
 stage_graphs() { run_tests 'Graphs.*'; }
+
+# Two processes on one GPU. The simulator's NCCL loads no plugin, so a rehearsal cannot run it.
+stage_plugin() {
+  if $rehearsing; then
+    say "It needs a real NCCL."
+    return $skipped
+  fi
+  CUDA_VISIBLE_DEVICES=$first_gpu in_time "$programs/tests/plugin/real_nccl_test" \
+    "$(realpath "$programs/lib/libnccl-profiler-muster.so")"
+  local status=$?
+  if ((status == skipped)); then
+    say "$(sed -n 's/^Skipped: //p;T;q' "$work/$stage.log")"
+  else
+    count_tests "$work/$stage.log" || ((status != 0)) || status=1
+  fi
+  return $status
+}
 
 # Usage: sanitize TOOL COMMAND...
 # With no driver compute-sanitizer crashes any program, so a rehearsal only lets it read its flags.

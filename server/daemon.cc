@@ -2,6 +2,7 @@
 
 #include <csignal>
 
+#include "control/first_selection.h"
 #include "control/log.h"
 #include "control/process.h"
 #include "control/random_id.h"
@@ -12,6 +13,10 @@ namespace {
 
 constexpr size_t kTokenBytes = 32;
 constexpr size_t kJobIdBytes = 8;
+
+std::string DescribeLayout(const DaemonOptions& options) {
+  return options.has_guests ? "a launcher's ranks" : Layout::Create(options.layout)->ToString();
+}
 
 // Null if the folder has none.
 absl::StatusOr<std::unique_ptr<Job>> LoadJob(const JobFolder& folder) {
@@ -25,14 +30,39 @@ absl::StatusOr<std::unique_ptr<Job>> LoadJob(const JobFolder& folder) {
       StrCat(folder.database_file().string(), " is damaged: ", job.status().message()));
 }
 
-absl::StatusOr<bool> ShouldResume(const Job* earlier, const Layout& layout, bool fresh) {
-  if (earlier == nullptr || fresh || earlier->lifecycle().is_ending()) return false;
+absl::StatusOr<bool> ShouldResume(const Job* earlier, const DaemonOptions& options) {
+  if (earlier == nullptr || options.fresh || earlier->lifecycle().is_ending()) return false;
   const Roster& roster = earlier->roster();
-  if (roster.layout() == layout) return true;
+  if (roster.has_guests() && options.has_guests) return true;
+  if (!roster.has_guests() && !options.has_guests) {
+    // The layout may since have been found, and either may be given.
+    const Layout layout = *Layout::Create(options.layout);
+    const auto stated = FromProto(earlier->lifecycle().record().stated_layout());
+    if (roster.layout() == layout || (stated.ok() && *stated == layout)) return true;
+  }
   if (!roster.complete()) return false;
-  return absl::FailedPreconditionError(
-      StrCat("the folder holds an unfinished job with ", roster.layout().ToString(), ", not ",
-             layout.ToString(), "; give its layout to resume it, or --fresh to set it aside"));
+  if (roster.has_guests()) {
+    return absl::FailedPreconditionError(
+        "the folder holds an unfinished job of `muster exec`; pass --guests to resume it, or "
+        "--fresh to set it aside");
+  }
+  return absl::FailedPreconditionError(StrCat(
+      "the folder holds an unfinished job with ", roster.layout().ToString(), ", not ",
+      DescribeLayout(options), "; give its layout to resume it, or --fresh to set it aside"));
+}
+
+absl::StatusOr<std::unique_ptr<Job>> BeginJob(const DaemonOptions& options,
+                                              const std::optional<v1::Selection>& selection,
+                                              const std::string& predecessor_id) {
+  std::unique_ptr<Job> job = Job::Begin(
+      RandomId(kJobIdBytes),
+      {options.layout, options.max_restarts, options.has_guests, !options.declares_layout},
+      predecessor_id);
+  if (selection) {
+    MUSTER_ASSIGN_OR_RETURN(const auto response, job->SetProfiling(*selection, SteadyNow()));
+    for (const std::string& warning : response.warnings()) LogWarning(warning);
+  }
+  return job;
 }
 
 // Where and as whom the daemon serves.
@@ -104,7 +134,8 @@ void AnnounceReady(UniqueFd ready, const ConnectInfo& info) {
 absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& options,
                               UniqueFd ready) {
   SignalQueue signals({SIGINT, SIGTERM, SIGHUP});
-  MUSTER_ASSIGN_OR_RETURN(const Layout layout, ToAbsl(Layout::Create(options.layout)));
+  MUSTER_RETURN_IF_ERROR(CheckLayout(options));
+  MUSTER_ASSIGN_OR_RETURN(const std::optional<v1::Selection> selection, FirstSelection(options));
   MUSTER_ASSIGN_OR_RETURN(Presence presence, ChoosePresence(options));
   MUSTER_ASSIGN_OR_RETURN(const UniqueFd lock, folder.Lock());
 
@@ -112,17 +143,16 @@ absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& opti
   if (!earlier.ok() && !options.fresh) return earlier.status();
   const Job* earlier_job = earlier.ok() ? earlier->get() : nullptr;
   const bool has_record = !earlier.ok() || earlier_job != nullptr;
-  MUSTER_ASSIGN_OR_RETURN(const bool resume, ShouldResume(earlier_job, layout, options.fresh));
+  MUSTER_ASSIGN_OR_RETURN(const bool resume, ShouldResume(earlier_job, options));
   const record::Job before =
       earlier_job != nullptr ? earlier_job->lifecycle().record() : record::Job();
   if (resume) KeepEarlierPresence(folder, presence);
   if (resume && before.max_restarts() != options.max_restarts) {
     LogWarning(StrCat("the resumed job keeps its --max-restarts ", before.max_restarts()));
   }
-  Coordinator coordinator(
-      resume ? *std::move(earlier)
-             : Job::Begin(RandomId(kJobIdBytes), layout, options.max_restarts, before.id()),
-      Coordinator::Mode::kLive);
+  MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<Job> job,
+                          resume ? std::move(earlier) : BeginJob(options, selection, before.id()));
+  Coordinator coordinator(std::move(job), Coordinator::Mode::kLive);
   MUSTER_ASSIGN_OR_RETURN(const auto server, RpcServer::Start(coordinator, presence.listen,
                                                               presence.token, presence.identity));
 
@@ -139,7 +169,7 @@ absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& opti
   }
   MUSTER_RETURN_IF_ERROR(WritePrivateFile(folder.connect_file(), info.ToJson()));
   LogInfo(StrCat(resume ? "resumed" : "began", " a job at ", info.address,
-                 presence.identity ? " (TLS)" : "", ": ", layout.ToString()));
+                 presence.identity ? " (TLS)" : "", ": ", DescribeLayout(options)));
   AnnounceReady(std::move(ready), info);
 
   while (!coordinator.IsDone()) {

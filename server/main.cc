@@ -17,21 +17,26 @@ int main(int argc, char** argv) {
   int ready_fd = -1;
   AddJobFlag(app, job);
   AddDaemonFlags(app, options);
+  app.add_flag("--guests", options.has_guests,
+               "Another launcher starts the workers, as under `muster exec`")
+      ->excludes("--world", "--max-restarts");
   app.add_flag("--read-only", read_only,
                "Answer from the folder's record, and print the connect.json to use");
   app.add_option("--ready-fd", ready_fd, "Write connect.json's text here when ready, and close it");
   if (const std::optional<int> status = ParseFlags(app, argc, argv)) return *status;
 
   InitLogging(kProgram);
-  std::signal(SIGPIPE, SIG_IGN);
+  // A scheduler sends the last two to every process of a job, to ask for a checkpoint.
+  for (const int signal : {SIGPIPE, SIGUSR1, SIGUSR2}) std::signal(signal, SIG_IGN);
   const JobFolder folder(job.folder);
   if (read_only) {
     UniqueFd ready(ready_fd >= 0 ? ready_fd : dup(STDOUT_FILENO));
     return ReportOutcome(kProgram, server::ServeRecord(folder, std::move(ready)));
   }
-  if (app.count("--world") == 0) {
+  if (app.count("--world") == 0 && !options.has_guests) {
     return ReportOutcome(kProgram, absl::InvalidArgumentError("--world is required (see --help)"));
   }
+  options.declares_layout = HasLayoutFlags(app);
   const absl::StatusOr<bool> job_failed = server::ServeJob(folder, options, UniqueFd(ready_fd));
   const int status = ReportOutcome(kProgram, job_failed.status());
   return job_failed.value_or(false) ? kExitFailed : status;

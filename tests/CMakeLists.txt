@@ -12,7 +12,7 @@ endfunction()
 
 muster_test(common_test
   SOURCES common/histogram_test.cc common/layout_test.cc common/lock_free_test.cc
-          common/scalar_test.cc common/text_test.cc
+          common/made_groups_test.cc common/scalar_test.cc common/text_test.cc
   LIBRARIES muster_common)
 
 # One suite, for the CPU and for whichever GPU the build has: simulated or real.
@@ -49,15 +49,24 @@ endif()
 
 if(MUSTER_PROGRAMS)
   muster_test(control_test
-    SOURCES agent/batcher_test.cc agent/network_test.cc server/database_test.cc
+    SOURCES agent/batcher_test.cc agent/network_test.cc client/deepspeed_config_test.cc
+            client/launch_shape_test.cc server/database_test.cc server/guests_test.cc
             server/joining_test.cc server/lifecycle_test.cc server/profiling_test.cc
             server/timings_test.cc server/test_cluster.cc
-    LIBRARIES muster_agent muster_state)
+    LIBRARIES muster_agent muster_client muster_state)
 
   # For the end-to-end tests, which pytest runs.
   add_executable(test_worker e2e/test_worker.cc)
   target_link_libraries(test_worker PRIVATE Muster::muster)
-  add_library(fake_driver MODULE e2e/fake_driver.cc)
+  add_library(fake_driver SHARED e2e/fake_driver.cc)
   set_target_properties(fake_driver PROPERTIES PREFIX "" OUTPUT_NAME libcuda SUFFIX .so.1
     CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/fake_driver)
+  add_library(new_backend MODULE e2e/new_backend.cc)
+  set_target_properties(new_backend PROPERTIES CXX_VISIBILITY_PRESET default
+                        LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  if(NVTX_INCLUDE_DIR)
+    target_include_directories(fake_driver SYSTEM PRIVATE ${NVTX_INCLUDE_DIR})
+  endif()
 endif()
+
+add_subdirectory(plugin)

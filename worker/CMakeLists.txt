@@ -2,6 +2,21 @@
 add_library(muster_ipc STATIC ipc/messages.cc ipc/shared_page.cc ipc/socket.cc)
 target_link_libraries(muster_ipc PUBLIC muster_common)
 
+# The worker's side of the page, and what records a job that knows nothing of Muster. It needs no
+# device, so a test can build it again under ThreadSanitizer.
+add_library(muster_recording OBJECT
+  attach/agent_client.cc attach/attachment.cc attach/launch_variables.cc
+  observer/nccl/device_times.cc observer/nccl/event_mask.cc observer/nccl/launch_events.cc
+  observer/nccl/plugin.cc observer/observer.cc
+  profiler/outside_tools.cc profiler/recorder.cc profiler/selection_gate.cc)
+target_include_directories(muster_recording PUBLIC include)
+target_link_libraries(muster_recording PUBLIC muster_ipc Threads::Threads)
+find_path(NVTX_INCLUDE_DIR nvtx3/nvToolsExt.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+if(NVTX_INCLUDE_DIR)
+  target_include_directories(muster_recording SYSTEM PRIVATE ${NVTX_INCLUDE_DIR})
+  target_compile_definitions(muster_recording PRIVATE MUSTER_HAS_NVTX)
+endif()
+
 # The devices, with their memory and their communicators. The kernels' benchmark links this too.
 add_library(muster_device STATIC device/device.cc)
 target_include_directories(muster_device PUBLIC include)
@@ -23,16 +38,17 @@ add_library(libmuster SHARED
   ep/count_exchange.cc ep/expert_parallel.cc ep/fault_inbox.cc ep/layer.cc ep/muster_engine.cc
   ep/options.cc ep/plan.cc ep/wire.cc
   loss/loss.cc
-  profiler/op_timer.cc profiler/profiler.cc profiler/selection_gate.cc
-  profiler/step_clock.cc
-  session/agent_client.cc session/group.cc session/operation.cc session/overlap.cc
-  session/runtime.cc session/session.cc)
+  observer/c_api.cc observer/torch/abi.cc observer/torch/backend_hooks.cc
+  observer/torch/observed_call.cc observer/torch/virtual_table.cc
+  profiler/op_timer.cc profiler/profiler.cc profiler/step_clock.cc
+  session/group.cc session/operation.cc session/overlap.cc session/runtime.cc session/session.cc)
 add_library(Muster::muster ALIAS libmuster)
 set_target_properties(libmuster PROPERTIES OUTPUT_NAME muster
                       LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/libmuster.map)
 target_include_directories(libmuster PUBLIC include ${PROJECT_SOURCE_DIR}/common/include)
-target_link_libraries(libmuster PRIVATE muster_device muster_ipc)
-target_link_options(libmuster PRIVATE
+target_link_libraries(libmuster PRIVATE muster_device muster_recording)
+# NCCL closes its plugin with the last communicator, but the hooks and their thread must stay.
+target_link_options(libmuster PRIVATE LINKER:-z,nodelete
                     LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/libmuster.map)
 if(MUSTER_HAS_CUDA AND NCCL_EP_INCLUDE_DIR)
   target_sources(libmuster PRIVATE ep/nccl_ep/api.cc ep/nccl_ep/ep_group.cc
@@ -42,5 +58,6 @@ else()
   target_sources(libmuster PRIVATE ep/nccl_ep/absent.cc)
 endif()
 
+add_subdirectory(observer)
 add_subdirectory(selftest)
 add_subdirectory(trainer)

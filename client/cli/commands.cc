@@ -3,6 +3,8 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_join.h>
 
+#include "control/deepspeed_config.h"
+
 namespace muster::cli {
 namespace {
 
@@ -33,7 +35,7 @@ absl::StatusOr<v1::GetTimingsRequest> TimingsRequest(const Arguments& arguments)
   v1::GetTimingsRequest request;
   request.set_where(Joined(arguments.where));
   for (const std::string& name : SplitList(Joined(arguments.by))) {
-    if (ToLower(name) == "op") continue;  // Rows are always split by op.
+    if (ToLower(name) == "op" || ToLower(name) == "clock") continue;  // They always split rows.
     v1::TimingKey key = v1::TIMING_KEY_UNSPECIFIED;
     v1::TimingKey_Parse("TIMING_KEY_" + absl::AsciiStrToUpper(name), &key);
     if (key == v1::TIMING_KEY_UNSPECIFIED) {
@@ -75,7 +77,10 @@ absl::Status ChangeProfiling(Client& client, const Arguments& arguments, v1::Sel
   if (report.state.revision() != change.revision()) {
     return absl::AbortedError("somebody else has changed the selection meanwhile");
   }
-  if (report.state.missing().empty()) return absl::OkStatus();
+  if (report.state.missing().empty()) {
+    if (report.state.settled()) return absl::OkStatus();
+    return absl::DeadlineExceededError("the change stands, but no rank has been observed yet");
+  }
   return absl::DeadlineExceededError(
       StrCat("the change stands, but ", DescribeRanks(report.state.missing()),
              report.state.settled() ? " exited before applying it" : " did not apply it in time"));
@@ -129,12 +134,19 @@ absl::Status Topology(Client& client, const Arguments& arguments) {
 absl::Status ProfileOn(Client& client, const Arguments& arguments) {
   v1::Selection selection;
   selection.set_enabled(true);
+  if (arguments.config) {
+    MUSTER_ASSIGN_OR_RETURN(selection, ReadDeepSpeedConfig(*arguments.config));
+    if (!selection.enabled())
+      Warn(*arguments.config + " does not enable comms_logger, so profiling is off");
+  }
   for (const std::string& op : SplitList(Joined(arguments.ops))) selection.add_ops(op);
   if (selection.ops().empty() && !arguments.ops.empty()) {
     return absl::InvalidArgumentError("--ops lists nothing; leave it out to time every op");
   }
   selection.set_where(Joined(arguments.where));
   selection.set_steps(arguments.window_steps);
+  selection.set_nvtx(arguments.nvtx);
+  selection.set_cuda_profiler(arguments.cuda_profiler);
   selection.set_every(arguments.every);
   *selection.mutable_duration() = ToProto(absl::Seconds(arguments.window_seconds));
   return ChangeProfiling(client, arguments, std::move(selection));

@@ -1,4 +1,4 @@
-// What each command but `run` does, once its flags have been read.
+// What each command that starts no job does, once its flags have been read.
 #pragma once
 
 #include <optional>
@@ -26,6 +26,9 @@ struct Arguments {
   int64_t window_steps = 0;
   double window_seconds = 0;
   int64_t every = 0;
+  std::optional<std::string> config;
+  bool nvtx = false;
+  bool cuda_profiler = false;
 };
 
 using Command = absl::Status (*)(client::Client&, const Arguments&);

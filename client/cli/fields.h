@@ -16,6 +16,13 @@ inline std::string LastWord(const std::string& name) {
 inline std::string NameOf(v1::JobState state) { return LastWord(v1::JobState_Name(state)); }
 inline std::string NameOf(v1::RankState state) { return LastWord(v1::RankState_Name(state)); }
 
+// Empty if the record does not say.
+inline std::string NameOf(v1::TimeSource clock) {
+  constexpr std::string_view kPrefix = "TIME_SOURCE_";
+  if (clock == v1::TIME_SOURCE_UNSPECIFIED || !v1::TimeSource_IsValid(clock)) return "";
+  return ToLower(v1::TimeSource_Name(clock).substr(kPrefix.size()));
+}
+
 // In the order of kAxes.
 inline std::array<int, kAxes.size()> ValuesOf(const v1::Coordinates& c) {
   return {c.tp(), c.cp(), c.dp(), c.pp(), c.etp(), c.ep(), c.edp()};

@@ -47,7 +47,9 @@ Json Row(const v1::Host& host) {
   Json row = {{"name", host.name()},
               {"location", UnlessEmpty(host.location())},
               {"address", host.address()},
-              {"first_rank", IfKnown(host.has_first_rank(), host.first_rank())}};
+              {"first_rank", IfKnown(host.has_first_rank(), host.first_rank())},
+              {"ranks", host.ranks()},
+              {"devices", Json::array()}};
   for (const v1::Device& device : host.devices()) {
     row["devices"].push_back({{"device", device.name()},
                               {"gpu_uuid", UnlessEmpty(device.gpu_uuid())},
@@ -78,7 +80,8 @@ Json Row(const v1::Timing& timing) {
               {"algbw_gbytes_per_s",
                IfKnown(timing.has_algbw_gbytes_per_s(), timing.algbw_gbytes_per_s())},
               {"busbw_gbytes_per_s",
-               IfKnown(timing.has_busbw_gbytes_per_s(), timing.busbw_gbytes_per_s())}});
+               IfKnown(timing.has_busbw_gbytes_per_s(), timing.busbw_gbytes_per_s())},
+              {"clock", UnlessEmpty(NameOf(timing.clock()))}});
   return row;
 }
 
@@ -140,7 +143,8 @@ std::string ToJson(const v1::GetStatusResponse& status) {
                {"missing", status.missing()},
                {"num_hosts", status.num_hosts()},
                {"num_joined", status.num_joined()},
-               {"layout", Row(status.layout())},
+               {"num_observed", status.num_observed()},
+               {"layout", IfKnown(status.has_layout(), Row(status.layout()))},
                {"job_id", status.job_id()},
                {"stop_requested", status.stop_requested()},
                {"daemon_running", !status.read_only()},
@@ -169,6 +173,9 @@ std::string ToJson(const v1::GetTopologyResponse& topology) {
     json["groups"][group.name()].push_back(group.ranks());
   }
   if (!topology.hosts().empty()) json["hosts"] = Rows(topology.hosts());
+  for (const v1::Group& group : topology.made_groups()) {
+    json["made_groups"].push_back({{"name", UnlessEmpty(group.name())}, {"ranks", group.ranks()}});
+  }
   return Line(json);
 }
 
@@ -181,6 +188,9 @@ std::string ToJson(const ProfileReport& report) {
                {"steps", IfKnown(selection.steps() > 0, selection.steps())},
                {"seconds", IfKnown(seconds > 0, seconds)},
                {"every", std::max<int64_t>(selection.every(), 1)},
+               {"only_listed", selection.only_listed() || !selection.ops().empty()},
+               {"nvtx", selection.nvtx()},
+               {"cuda_profiler", selection.cuda_profiler()},
                {"revision", report.state.revision()},
                {"target_step", report.state.target_step()},
                {"ranks", Rows(report.state.ranks())},

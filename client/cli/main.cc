@@ -4,6 +4,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/run.h"
 #include "client/cli/selftest.h"
+#include "client/exec/exec.h"
 #include "control/flags.h"
 #include "control/log.h"
 
@@ -20,6 +21,7 @@ class Cli {
     app_.require_subcommand(0, 1);
     AddJobFlag(app_, arguments_.job);
     AddRun();
+    AddExec();
     AddQueries();
     AddProfile();
     AddSelftest();
@@ -32,7 +34,9 @@ class Cli {
     }
     InitLogging(kProgram);
     if (run_.app->parsed()) return StartJob();
-    if (!agent_.command.empty()) return Refuse("only `muster run` takes a COMMAND after --");
+    if (exec_.app->parsed()) return StartExec();
+    if (!agent_.command.empty())
+      return Refuse("only `muster run` and `exec` take a COMMAND after --");
     if (selftest_.app->parsed()) return StartSelftest();
     if (command_ == nullptr) {
       std::cerr << app_.help();
@@ -100,6 +104,23 @@ class Cli {
         "  muster run -n 8 --tp 2 -- python train.py");
   }
 
+  static void Remove(CLI::App& flags, std::initializer_list<const char*> names) {
+    for (const char* name : names) flags.remove_option(flags.get_option(name));
+  }
+
+  void AddExec() {
+    exec_ = AddLauncher("exec", "Run torchrun, deepspeed or an srun task as it is, and observe it",
+                        "This host's agent");
+    exec_.daemon_flags->description("The daemon, which runs on the first node");
+    exec_.app->footer(
+        "With no layout, it takes that of Megatron-Core, DeepSpeed or a DeviceMesh.\n"
+        "Examples:\n  muster exec -- torchrun --nproc-per-node 8 train.py\n"
+        "  srun muster exec --tp 8 --profile all_reduce -- python train.py");
+    Remove(*exec_.daemon_flags, {"--world", "--max-restarts"});
+    Remove(*exec_.agent_flags, {"--nproc", "--data", "--steps", "--log-dir", "--observe"});
+    exec_.app->add_flag("--require", is_required_, "Fail if Muster cannot start, and run nothing");
+  }
+
   void AddSelftest() {
     selftest_ = AddLauncher("selftest", "Check dispatch, combine and loss, and measure bandwidth",
                             "-n is the visible GPUs, or else --world or 2");
@@ -107,12 +128,8 @@ class Cli {
         "With no layout, all ranks are one ep group. For several hosts, run it on each.\n"
         "Examples:\n  muster selftest\n"
         "  srun -N 4 muster selftest --world 32 --tp 2 --ep 16 --listen 0.0.0.0:0");
-    for (const char* name : {"--max-restarts", "--fresh"}) {
-      selftest_.daemon_flags->remove_option(selftest_.daemon_flags->get_option(name));
-    }
-    for (const char* name : {"--data", "--steps", "--log-dir"}) {
-      selftest_.agent_flags->remove_option(selftest_.agent_flags->get_option(name));
-    }
+    Remove(*selftest_.daemon_flags, {"--max-restarts", "--fresh", "--profile-config", "--profile"});
+    Remove(*selftest_.agent_flags, {"--data", "--steps", "--log-dir", "--observe", "--step-on"});
     selftest_.app->add_option("--engine", engine_, "The engine of dispatch and combine [muster]")
         ->transform(CLI::IsMember({"muster", "nccl_ep"}, CLI::ignore_case));
     selftest_.app->add_flag("--json", arguments_.output.json, "Print one line of JSON");
@@ -162,6 +179,12 @@ class Cli {
         ->type_name("SECONDS")
         ->check(CLI::Range(1e-3, 1e9).description(""));
     on.add_option("--every", arguments_.every, "Time one step in N")->check(Positive());
+    on.add_option("--config", arguments_.config, "Take the ops from DeepSpeed's comms_logger")
+        ->type_name("FILE")
+        ->excludes("--ops");
+    on.add_flag("--nvtx", arguments_.nvtx, "Emit an NVTX range for each timed op and each step");
+    on.add_flag("--cuda-profiler", arguments_.cuda_profiler,
+                "Have Nsight Systems or another CUPTI tool capture these ranks and steps");
     on.add_flag("--wait", arguments_.wait, wait_help);
 
     Add(profile, "off", "Stop timing, and keep the timings", ProfileOff)
@@ -179,6 +202,10 @@ class Cli {
     for (const CLI::Option* option : group.get_options()) {
       const std::string name = option->get_name();
       if (name == "--world" || name == "--nproc" || name == "--fresh") continue;
+      if (option->get_expected_max() == 0 || (name == "--profile" && option->count() > 0)) {
+        if (option->count() > 0) flags.push_back(name + "=" + option->as<std::string>());
+        continue;
+      }
       for (const std::string& value : option->results()) flags.insert(flags.end(), {name, value});
     }
     return flags;
@@ -206,6 +233,13 @@ class Cli {
                      .json = arguments_.output.json});
   }
 
+  int StartExec() {
+    if (agent_.command.empty()) return Refuse("`muster exec` needs a LAUNCHER after --");
+    daemon_.has_guests = true;
+    return Exec({arguments_.job, daemon_, agent_, GivenFlags(*exec_.daemon_flags),
+                 GivenFlags(*exec_.agent_flags), is_required_});
+  }
+
   int StartJob() {
     const bool has_world = run_.daemon_flags->count("--world") > 0;
     if (!has_world && !agent_.nproc) return Refuse("`muster run` needs -n, the number of workers");
@@ -221,6 +255,8 @@ class Cli {
   Command command_ = nullptr;
 
   Launcher run_;
+  Launcher exec_;
+  bool is_required_ = false;
   Launcher selftest_;
   std::string engine_;
   DaemonOptions daemon_;

@@ -28,23 +28,6 @@ absl::StatusOr<int> RunAgent(const RunRequest& request, const JobFolder& folder,
   }
 }
 
-// An unfinished job whose only agent was this host's is dead, since the check found none here. One
-// with other hosts may still be training.
-absl::Status CheckNothingIsTraining(const JobFolder& folder, const RunRequest& request) {
-  if (request.fresh || !folder.has_database()) return absl::OkStatus();
-  client::Client client(folder, absl::Seconds(request.job.timeout_seconds));
-  MUSTER_ASSIGN_OR_RETURN(const v1::GetStatusResponse status, client.GetStatus());
-  if (client::HasEnded(status.state()) || status.stop_requested()) return absl::OkStatus();
-  MUSTER_ASSIGN_OR_RETURN(const v1::GetTopologyResponse topology, client.GetTopology({}));
-  for (const v1::Host& host : topology.hosts()) {
-    if (host.name() == request.host) continue;
-    return absl::FailedPreconditionError(
-        StrCat(folder.path().string(), " holds an unfinished job, which host ", host.name(),
-               " may still be running; resume it with musterd, or end it with --fresh"));
-  }
-  return absl::OkStatus();
-}
-
 absl::StatusOr<int> RunBoth(const RunRequest& request) {
   SignalQueue signals({SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2});
 
@@ -60,7 +43,8 @@ absl::StatusOr<int> RunBoth(const RunRequest& request) {
   MUSTER_ASSIGN_OR_RETURN(const int checked,
                           RunAgent(request, folder, /*check_only=*/true, signals));
   if (checked != kExitDone) return checked;
-  MUSTER_RETURN_IF_ERROR(CheckNothingIsTraining(folder, request));
+  if (!request.fresh)
+    MUSTER_RETURN_IF_ERROR(CheckNothingIsTraining(folder, request.job, request.host));
 
   std::vector<std::string> flags = {"--fresh", "--world", std::to_string(request.layout.world)};
   std::ranges::copy(request.daemon_flags, std::back_inserter(flags));
@@ -74,6 +58,23 @@ absl::StatusOr<int> RunBoth(const RunRequest& request) {
 }
 
 }  // namespace
+
+absl::Status CheckNothingIsTraining(const JobFolder& folder, const JobOptions& job,
+                                    const std::string& this_host) {
+  if (!folder.has_database()) return absl::OkStatus();
+  client::Client client(folder, absl::Seconds(job.timeout_seconds));
+  MUSTER_ASSIGN_OR_RETURN(const v1::GetStatusResponse status, client.GetStatus());
+  if (client::HasEnded(status.state()) || status.stop_requested() || status.has_guests())
+    return absl::OkStatus();
+  MUSTER_ASSIGN_OR_RETURN(const v1::GetTopologyResponse topology, client.GetTopology({}));
+  for (const v1::Host& host : topology.hosts()) {
+    if (host.name() == this_host) continue;
+    return absl::FailedPreconditionError(
+        StrCat(folder.path().string(), " holds an unfinished job, which host ", host.name(),
+               " may still be running; resume it with musterd, or end it with --fresh"));
+  }
+  return absl::OkStatus();
+}
 
 int Run(const RunRequest& request) {
   const absl::StatusOr<int> status = RunBoth(request);

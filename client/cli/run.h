@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "control/job_folder.h"
 #include "control/options.h"
 
 namespace muster::cli {
@@ -17,6 +18,11 @@ struct RunRequest {
   std::vector<std::string> agent_flags;   // All but --job and --nproc, with the command last.
   bool with_daemon = true;                // Otherwise another host has it.
 };
+
+// Fails if setting the folder's record aside could end workers that are training. An unfinished job
+// whose only agent was this host's is dead, and guests train on whatever becomes of their record.
+absl::Status CheckNothingIsTraining(const JobFolder& folder, const JobOptions& job,
+                                    const std::string& this_host);
 
 // `muster run`: a daemon and this host's agent, as children. Returns the agent's exit status.
 int Run(const RunRequest& request);

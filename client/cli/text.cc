@@ -50,8 +50,9 @@ std::string DescribeDevice(const v1::Device& device) {
 
 std::string DescribeSelection(const v1::Selection& selection) {
   if (!selection.enabled()) return "off";
-  std::string text = StrCat(
-      "on, for ", selection.ops().empty() ? "all ops" : absl::StrJoin(selection.ops(), ", "));
+  const std::string unlisted = selection.only_listed() ? "calls that ask for it" : "all ops";
+  std::string text =
+      StrCat("on, for ", selection.ops().empty() ? unlisted : absl::StrJoin(selection.ops(), ", "));
   if (!selection.where().empty()) text += StrCat(", where ", selection.where());
   if (selection.steps() > 0) text += StrCat(", for ", Plural(selection.steps(), "step"));
   if (const absl::Duration window = FromProto(selection.duration());
@@ -59,6 +60,8 @@ std::string DescribeSelection(const v1::Selection& selection) {
     text += StrCat(", for ", window);
   }
   if (selection.every() > 1) text += StrCat(", one step in ", selection.every());
+  if (selection.nvtx()) text += ", with NVTX ranges";
+  if (selection.cuda_profiler()) text += ", with the CUDA profiler";
   return text;
 }
 
@@ -73,7 +76,7 @@ std::string DrawHosts(const v1::GetTopologyResponse& topology, const Layout& lay
     text += StrCat(Printable(host.name()), " (", Printable(host.address()),
                    host.location().empty() ? "" : ", in " + Printable(host.location()), ")\n");
     for (int i = 0; i < host.devices_size(); ++i, ++drawn) {
-      const int rank = host.first_rank() + i;
+      const int rank = i < host.ranks_size() ? host.ranks(i) : host.first_rank() + i;
       const std::string who =
           host.has_first_rank()
               ? absl::StrFormat("rank %-3d %s", rank, Spaced(layout.FormatCoordinates(rank)))
@@ -100,11 +103,12 @@ std::string DrawCoordinates(const Layout& layout) {
   return table.ToString() + (more > 0 ? StrCat("and ", Plural(more, "more rank"), "\n") : "");
 }
 
-std::string DrawGroups(const v1::GetTopologyResponse& topology) {
-  Table table({{"GROUP", kLeft}, {"SIZE"}, {"RANKS", kLeft}});
-  for (auto first = topology.groups().begin(); first != topology.groups().end();) {
-    const auto last = std::find_if(first, topology.groups().end(), [&](const v1::Group& group) {
-      return group.name() != first->name();
+std::string DrawGroups(const google::protobuf::RepeatedPtrField<v1::Group>& groups,
+                       const std::string& heading) {
+  Table table({{heading, kLeft}, {"SIZE"}, {"RANKS", kLeft}});
+  for (auto first = groups.begin(); first != groups.end();) {
+    const auto last = std::find_if(first, groups.end(), [&](const v1::Group& group) {
+      return group.name() != first->name() || group.ranks_size() != first->ranks_size();
     });
     std::string members;
     for (auto group = first; group != last && group - first < kMaxDrawnGroups; ++group) {
@@ -113,7 +117,8 @@ std::string DrawGroups(const v1::GetTopologyResponse& topology) {
     if (last - first > kMaxDrawnGroups) {
       members += StrCat("and ", last - first - kMaxDrawnGroups, " more");
     }
-    table.AddRow({first->name(), StrCat(first->ranks_size()), members});
+    table.AddRow({first->name().empty() ? "(no axis)" : first->name(), StrCat(first->ranks_size()),
+                  members});
     first = last;
   }
   return table.ToString();
@@ -135,11 +140,17 @@ std::string ToText(const v1::GetStatusResponse& status) {
 
   std::string text = Field("state", state) + Field("generation", StrCat(status.generation()));
   if (layout.ok()) text += Field("layout", layout->ToString());
-  text += Field("workers", StrCat(status.num_joined(), " of ", status.layout().world(), ", on ",
-                                  Plural(status.num_hosts(), "host")));
+  const std::string workers = status.has_layout()
+                                  ? StrCat(status.num_joined(), " of ", status.layout().world())
+                                  : "none seen yet";
+  text += Field("workers", StrCat(workers, ", on ", Plural(status.num_hosts(), "host")));
+  if (status.has_layout() && (status.has_guests() || status.num_observed() > 0)) {
+    text += Field("observed",
+                  StrCat(status.num_observed(), " of ", Plural(status.layout().world(), "rank")));
+  }
   text += Field("step", StrCat(status.step())) +
           Field("loss", FormatIf(status.has_loss(), status.loss(), 4));
-  if (status.num_joined() < status.layout().world()) {
+  if (status.num_joined() < status.layout().world() && !status.has_guests()) {
     text += Field("missing", Plural(status.layout().world() - status.num_joined(), "worker"));
   } else if (!status.missing().empty()) {
     text += Field("missing", DescribeRanks(status.missing()));
@@ -201,10 +212,13 @@ std::string ToText(const v1::GetRankResponse& rank) {
 
 std::string ToText(const v1::GetTopologyResponse& topology) {
   const absl::StatusOr<Layout> layout = FromProto(topology.layout());
-  if (!layout.ok()) return DrawGroups(topology);
+  std::string groups = DrawGroups(topology.groups(), "GROUP");
+  if (!topology.made_groups().empty())
+    groups += "\n" + DrawGroups(topology.made_groups(), "MADE BY THE JOB");
+  if (!layout.ok()) return groups;
   return StrCat(layout->ToString(), "\n\n",
                 topology.hosts().empty() ? DrawCoordinates(*layout) : DrawHosts(topology, *layout),
-                "\n", DrawGroups(topology));
+                "\n", groups);
 }
 
 std::string ToText(const ProfileReport& report) {
@@ -254,6 +268,7 @@ std::string ToText(const v1::GetTimingsResponse& timings) {
     add({"P99"}, FormatTime(timing.p99()));
     add({"ALGBW GB/s"}, FormatIf(timing.has_algbw_gbytes_per_s(), timing.algbw_gbytes_per_s(), 3));
     add({"BUSBW GB/s"}, FormatIf(timing.has_busbw_gbytes_per_s(), timing.busbw_gbytes_per_s(), 3));
+    add({"CLOCK", kLeft}, NameOf(timing.clock()));
     if (!table) table.emplace(std::move(columns));
     table->AddRow(cells);
   }

@@ -16,6 +16,7 @@ from muster.errors import (
     ResourceError,
     StateError,
 )
+from muster.observer import observe_torch
 from muster.session import Session, init
 
 _HOMES = {
@@ -63,4 +64,5 @@ __all__ = [
     "aggregate_loss",
     "aggregate_token_losses",
     "init",
+    "observe_torch",
 ]

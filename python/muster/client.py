@@ -43,6 +43,12 @@ class Client:
             raise ArgumentError("command is a string but must be a list of words")
         return subprocess.Popen(self._line(["run"], flags) + (["--", *command] if command else []))
 
+    def exec(self, launcher: Sequence[str], **flags: object) -> subprocess.Popen[bytes]:
+        """Starts a launcher, observed, as in `exec(["torchrun", "train.py"], profile=True)`."""
+        if isinstance(launcher, str):
+            raise ArgumentError("launcher is a string but must be a list of words")
+        return subprocess.Popen([*self._line(["exec"], flags), "--", *launcher])
+
     def plan(self, world: int, *, groups: Names = None, **layout: int | str) -> Json:
         return self._ask("plan", world=world, groups=groups, **layout)
 
@@ -67,9 +73,13 @@ class Client:
         seconds: float | None = None,
         every: int | None = None,
         wait: bool = False,
+        config: str | os.PathLike[str] | None = None,
+        nvtx: bool = False,
+        cuda_profiler: bool = False,
     ) -> Json:
         window = {"steps": steps, "seconds": seconds, "every": every}
-        return self._ask("profile", "on", ops=ops, where=where, wait=wait, **window)
+        tools = {"config": config, "nvtx": nvtx, "cuda_profiler": cuda_profiler}
+        return self._ask("profile", "on", ops=ops, where=where, wait=wait, **window, **tools)
 
     def profile_off(self, *, wait: bool = False) -> Json:
         return self._ask("profile", "off", wait=wait)

@@ -5,50 +5,42 @@ namespace {
 
 constexpr char kJobKind[] = "job";
 
-absl::Status CheckReport(const v1::Report& report, const Host& host, bool has_ranks) {
-  const auto owns = [&](int rank) {
-    return has_ranks && rank >= host.first_rank() && rank < host.first_rank() + host.num_workers();
-  };
-  const v1::Batch& batch = report.batch();
-  bool valid = report.workers().empty() || report.workers_size() == host.num_workers();
-  for (const v1::TimingSum& sum : batch.sums()) valid &= owns(sum.rank());
-  for (const auto& [rank, count] : batch.dropped()) valid &= owns(rank);
-  for (const v1::TimingSeries& series : batch.series()) {
-    valid &= owns(series.rank()) && series.bytes_size() == series.steps_size() &&
-             series.durations_ns_size() == series.steps_size();
-  }
-  if (valid) return absl::OkStatus();
+absl::Status Malformed(const Host& host) {
   return absl::InvalidArgumentError(
       StrCat("the report from host ", host.name(), " is malformed, or covers others' ranks"));
 }
 
 // Whether a report says more than that the workers have gone on.
 bool IsEventful(const v1::Report& before, const v1::Report& after) {
-  return before.idle() != after.idle() ||
+  return before.idle() != after.idle() || before.has_launcher() != after.has_launcher() ||
          !std::ranges::equal(before.workers(), after.workers(), {}, &v1::WorkerStatus::phase,
                              &v1::WorkerStatus::phase);
 }
 
 }  // namespace
 
-std::unique_ptr<Job> Job::Begin(std::string id, const Layout& layout, int max_restarts,
+std::unique_ptr<Job> Job::Begin(std::string id, const JobSettings& settings,
                                 std::string predecessor_id) {
-  return std::unique_ptr<Job>(
-      new Job(Lifecycle::NewRecord(std::move(id), layout, max_restarts, std::move(predecessor_id)),
-              layout));
+  return std::unique_ptr<Job>(new Job(
+      Lifecycle::NewRecord(std::move(id), settings, std::move(predecessor_id)),
+      settings.has_guests ? std::nullopt : std::optional(*Layout::Create(settings.layout))));
 }
 
 absl::StatusOr<std::unique_ptr<Job>> Job::Resume(const Records& records, absl::Time now) {
   if (records.empty()) return nullptr;
   record::Job record;
   MUSTER_RETURN_IF_ERROR(records.Read(kJobKind, record));
-  MUSTER_ASSIGN_OR_RETURN(Layout layout, FromProto(record.layout()));
-  std::unique_ptr<Job> job(new Job(record, std::move(layout)));
+  std::optional<Layout> layout;
+  if (record.has_layout() || !record.has_guests()) {
+    MUSTER_ASSIGN_OR_RETURN(layout, FromProto(record.layout()));
+  }
+  std::unique_ptr<Job> job(new Job(record, layout));
   job->saved_record_ = std::move(record);
   MUSTER_RETURN_IF_ERROR(job->roster_.Load(records, now));
   MUSTER_RETURN_IF_ERROR(job->profiling_.Load(records, job->roster_));
   MUSTER_RETURN_IF_ERROR(job->timings_.Load(records));
   MUSTER_RETURN_IF_ERROR(job->steps_.Load(records));
+  MUSTER_RETURN_IF_ERROR(job->made_groups_.Load(records, job->roster_.layout()));
   job->rendezvous_.Load(records);
   return job;
 }
@@ -71,7 +63,9 @@ absl::Status Job::OnHello(const v1::Hello& hello, absl::Time now) {
   MUSTER_ASSIGN_OR_RETURN(const Roster::Admission admission, roster_.Admit(hello, now));
   const Host& host = *roster_.Find(agent);
   if (admission == Roster::Admission::kReplaced) lifecycle_.RestartForNewAgent(host);
-  if (admission == Roster::Admission::kJoined) {
+  if (admission == Roster::Admission::kJoined && roster_.has_guests()) {
+    effects_.news.push_back(StrCat("host ", host.name(), " joined"));
+  } else if (admission == Roster::Admission::kJoined) {
     effects_.news.push_back(StrCat("host ", host.name(), " joined with ",
                                    Plural(host.num_workers(), "worker"), " (", roster_.num_joined(),
                                    " of ", roster_.layout().world(), ")"));
@@ -85,23 +79,49 @@ absl::Status Job::OnHello(const v1::Hello& hello, absl::Time now) {
 }
 
 absl::Status Job::OnReport(const AgentId& agent, const v1::Report& report, absl::Time now) {
+  if (roster_.has_guests() && roster_.Find(agent) != nullptr)
+    return OnGuestsReport(agent, report, now);
   MUSTER_ASSIGN_OR_RETURN(const bool current, IsCurrent(agent, report.generation()));
   if (!current) return absl::OkStatus();
   const Host& host = *roster_.Find(agent);
-  MUSTER_RETURN_IF_ERROR(CheckReport(report, host, roster_.complete()));
+  if (!report.workers().empty() && report.workers_size() != host.num_workers()) {
+    return Malformed(host);
+  }
+  MUSTER_RETURN_IF_ERROR(
+      CheckBatch(report.batch(), host, [&](int rank) { return roster_.HostOf(rank) == &host; }));
+  Take(agent, report, now);
+  return absl::OkStatus();
+}
 
+absl::Status Job::CheckBatch(const v1::Batch& batch, const Host& host,
+                             const std::function<bool(int)>& owns_rank) {
+  bool valid = true;
+  for (const v1::TimingSum& sum : batch.sums()) valid &= owns_rank(sum.rank());
+  for (const auto& [rank, count] : batch.dropped()) valid &= owns_rank(rank);
+  for (const v1::TimingSeries& series : batch.series()) {
+    valid &= owns_rank(series.rank()) && series.bytes_size() == series.steps_size() &&
+             series.durations_ns_size() == series.steps_size();
+  }
+  return valid ? absl::OkStatus() : Malformed(host);
+}
+
+void Job::Take(const AgentId& agent, const v1::Report& report, absl::Time now) {
+  const Host& host = *roster_.Find(agent);
   const bool eventful = IsEventful(host.report(), report);
+  if (report.has_found_layout()) ConsiderLayout(host, report.found_layout());
   if (roster_.Record(agent, report, now)) {
     for (const std::string& name : report.batch().names()) profiling_.AddName(name);
     for (const v1::StepSummary& step : report.batch().steps()) {
       steps_.Add(report.generation(), step);
+    }
+    for (const v1::MadeGroup& group : report.batch().groups()) {
+      made_groups_.Add(group, roster_.layout());
     }
     timings_.Add(report.batch());
   }
   if (report.has_batch()) MessageTo(agent).set_stored_batch(host.saved.last_batch());
   if (eventful) NoticeFailure(host, now);
   urgent_ |= eventful;
-  return absl::OkStatus();
 }
 
 absl::Status Job::OnStoreRequest(const AgentId& agent, const v1::StoreRequest& request) {
@@ -138,11 +158,7 @@ absl::Status Job::ResetTimings() {
 
 Job::Effects Job::Advance(absl::Time now) {
   NoteLifecycle();  // Twice, since a failure and its restart may fall within one call.
-  if (lifecycle_.Advance(roster_, now)) {
-    roster_.ForgetWorkers();
-    rendezvous_.Clear();
-    profiling_.BeginGeneration();
-  }
+  if (lifecycle_.Advance(roster_, now)) BeginGeneration();
   NoteLifecycle();
 
   Changes& changes = effects_.changes;
@@ -151,6 +167,7 @@ Job::Effects Job::Advance(absl::Time now) {
   profiling_.Save(changes);
   timings_.Save(changes);
   steps_.Save(changes);
+  made_groups_.Save(changes);
 
   if (std::exchange(all_need_directives_, false)) {
     for (const Host* host : roster_.hosts()) needs_directive_.insert(host->agent());
@@ -162,6 +179,15 @@ Job::Effects Job::Advance(absl::Time now) {
   }
   urgent_ = false;
   return std::exchange(effects_, {});
+}
+
+void Job::BeginGeneration() {
+  roster_.ForgetWorkers();
+  rendezvous_.Clear();
+  profiling_.BeginGeneration();
+  made_groups_.Clear();
+  // Each generation finds its own layout, and starts from the same.
+  if (lifecycle_.record().layout_generation() > 0) UseStatedLayout(roster_.world());
 }
 
 absl::Status Job::CheckNotEnded() const {
@@ -188,20 +214,22 @@ void Job::NoticeFailure(const Host& host, absl::Time now) {
   if (dead == workers.end()) return;
   // Reports can overtake each other, above all when the daemon has been away.
   const v1::Failure& blamed = lifecycle_.record().failure();
-  const bool is_truer_cause = !lifecycle_.current_failure().empty() && blamed.has_rank() &&
-                              roster_.HostOf(blamed.rank())->worker(blamed.rank()).lost_peer() &&
-                              !dead->lost_peer();
+  const Host* blamed_host = blamed.has_rank() ? roster_.HostOf(blamed.rank()) : nullptr;
+  const bool is_truer_cause = !lifecycle_.current_failure().empty() && blamed_host != nullptr &&
+                              blamed_host->worker(blamed.rank()).lost_peer() && !dead->lost_peer();
   if (lifecycle_.record().order() != v1::ORDER_RUN && !is_truer_cause) return;
 
   v1::Failure failure;
-  failure.set_rank(host.first_rank() + static_cast<int>(dead - workers.begin()));
+  failure.set_rank(host.RankAt(static_cast<int>(dead - workers.begin())));
   failure.set_host(host.name());
   std::string message = DescribeDeath(roster_.layout(), failure.rank(), host.name(), *dead);
   // A host that goes down reports nothing, and the first to complain is one of its peers.
   for (const Host* other : roster_.hosts()) {
     const bool unreachable =
+        roster_.HasRanks(*other) &&
         roster_.StateOf(other->first_rank(), now) == v1::RANK_STATE_UNREACHABLE;
-    if (!unreachable || (dead->attached() && !dead->lost_peer())) continue;
+    // Only a session can tell that it has lost a peer.
+    if (!unreachable || (dead->attached() && !dead->observed() && !dead->lost_peer())) continue;
     message += StrCat(", while host ", other->name(), " was unreachable");
     break;
   }
@@ -218,12 +246,16 @@ void Job::NoteLifecycle() {
   const record::Job& record = lifecycle_.record();
   if (record.SerializeAsString() == saved_record_.SerializeAsString()) return;
   Announce(saved_record_);
-  all_need_directives_ |= record.order() != saved_record_.order();
+  all_need_directives_ |= record.order() != saved_record_.order() ||
+                          record.failed_generation() != saved_record_.failed_generation();
   effects_.changes.Put(kJobKind, "", saved_record_ = record);
 }
 
 void Job::Announce(const record::Job& before) {
   const record::Job& record = lifecycle_.record();
+  if (record.failed_generation() != before.failed_generation()) {
+    effects_.warnings.push_back(record.failure().message());
+  }
   if (record.state() == before.state() && record.order() == before.order()) return;
   if (record.order() == v1::ORDER_HALT && !record.stop_requested()) {
     const bool failed = record.state() == v1::JOB_STATE_FAILED;
@@ -243,13 +275,25 @@ v1::Directive Job::DirectiveFor(const Host& host) const {
   v1::Directive directive;
   directive.set_job_id(record.id());
   directive.set_generation(record.generation());
-  directive.set_order(record.order());
+  const bool may_leave = roster_.has_guests() && host.report().leaving() && host.report().idle();
+  directive.set_order(may_leave ? v1::ORDER_EXIT : record.order());
   directive.set_failure(lifecycle_.current_failure());
+  directive.set_stop_requested(record.stop_requested());
   *directive.mutable_report_interval() = ToProto(roster_.report_interval());
-  if (!roster_.complete()) return directive;
+  if (!roster_.HasRanks(host)) return directive;
 
+  *directive.mutable_selection() = profiling_.scheduled();
+  for (int local_rank = 0; local_rank < host.num_workers(); ++local_rank) {
+    directive.add_selected(profiling_.Selects(roster_, host.RankAt(local_rank)));
+  }
   v1::Assignment& assignment = *directive.mutable_assignment();
   *assignment.mutable_layout() = record.layout();
+  assignment.set_layout_is_open(record.layout_is_open());
+  if (roster_.has_guests()) {
+    assignment.set_launch(host.saved.launch());
+    *assignment.mutable_ranks() = host.saved.ranks();
+    return directive;
+  }
   assignment.set_first_rank(host.first_rank());
   assignment.set_host_index(host.index);
   assignment.set_num_hosts(roster_.num_hosts());
@@ -257,10 +301,6 @@ v1::Directive Job::DirectiveFor(const Host& host) const {
   assignment.set_master_address(master.address());
   assignment.set_master_port(master.free_port());
   assignment.set_max_restarts(record.max_restarts());
-  *directive.mutable_selection() = profiling_.scheduled();
-  for (int local_rank = 0; local_rank < host.num_workers(); ++local_rank) {
-    directive.add_selected(profiling_.Selects(roster_, host.first_rank() + local_rank));
-  }
   return directive;
 }
 

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "server/state/lifecycle.h"
+#include "server/state/made_groups.h"
 #include "server/state/profiling.h"
 #include "server/state/rendezvous.h"
 #include "server/state/roster.h"
@@ -22,7 +23,7 @@ class Job {
     std::vector<std::string> warnings;
   };
 
-  static std::unique_ptr<Job> Begin(std::string id, const Layout& layout, int max_restarts,
+  static std::unique_ptr<Job> Begin(std::string id, const JobSettings& settings,
                                     std::string predecessor_id = "");
   // Null if the records hold no job.
   static absl::StatusOr<std::unique_ptr<Job>> Resume(const Records& records, absl::Time now);
@@ -49,14 +50,21 @@ class Job {
   const Profiling& profiling() const { return profiling_; }
   const TimingStore& timings() const { return timings_; }
   const StepLog& steps() const { return steps_; }
+  const MadeGroups& made_groups() const { return made_groups_; }
 
  private:
-  Job(record::Job record, Layout layout)
-      : lifecycle_(std::move(record)), roster_(std::move(layout)) {}
+  Job(const record::Job& record, const std::optional<Layout>& layout)
+      : lifecycle_(record), roster_(layout, record.has_guests()) {}
+
+  static absl::Status CheckBatch(const v1::Batch& batch, const Host& host,
+                                 const std::function<bool(int)>& owns_rank);
 
   absl::Status CheckNotEnded() const;
   // False for an agent that has yet to hear of this generation. Its message is to be ignored.
   absl::StatusOr<bool> IsCurrent(const AgentId& agent, int64_t generation) const;
+  // Acts on a report that has been checked.
+  void Take(const AgentId& agent, const v1::Report& report, absl::Time now);
+  void BeginGeneration();
   void NoticeFailure(const Host& host, absl::Time now);
   // Saves and passes on any change in the lifecycle.
   void NoteLifecycle();
@@ -64,12 +72,22 @@ class Job {
   v1::Directive DirectiveFor(const Host& host) const;
   v1::DaemonMessage& MessageTo(const AgentId& agent);
 
+  // In job_guests.cc.
+  absl::Status OnGuestsReport(const AgentId& agent, const v1::Report& report, absl::Time now);
+  void Seat(const Host& host, const v1::Guests& guests);
+  void ConsiderLayout(const Host& host, const v1::Layout& found);
+  void UseStatedLayout(int world);
+  void SetLayout(const Layout& layout);
+  // For the log and for `muster status`, once.
+  void Warn(const std::string& warning);
+
   Lifecycle lifecycle_;
   Roster roster_;
   Rendezvous rendezvous_;
   Profiling profiling_;
   TimingStore timings_;
   StepLog steps_;
+  MadeGroups made_groups_;
 
   record::Job saved_record_;
   std::set<AgentId> needs_directive_;

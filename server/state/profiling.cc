@@ -62,8 +62,7 @@ int64_t TargetStep(const Roster& roster, absl::Time now) {
 
 absl::Status Profiling::Load(const Records& records, const Roster& roster) {
   MUSTER_RETURN_IF_ERROR(records.Read(kSelectionKind, scheduled_));
-  MUSTER_ASSIGN_OR_RETURN(
-      filter_, ToAbsl(RankFilter::Parse(scheduled_.selection().where(), roster.layout())));
+  FollowLayout(roster);
   for (const auto& [name, nothing] : records.OfKind(kNameKind)) names_.insert(name);
   return absl::OkStatus();
 }
@@ -96,6 +95,11 @@ void Profiling::BeginGeneration() {
   }
   scheduled_.set_target_step(0);
   unsaved_.Put(kSelectionKind, "", scheduled_);
+}
+
+void Profiling::FollowLayout(const Roster& roster) {
+  Result<RankFilter> filter = RankFilter::Parse(scheduled_.selection().where(), roster.layout());
+  filter_ = filter.ok() ? std::optional(*std::move(filter)) : std::nullopt;
 }
 
 void Profiling::AddName(const std::string& name) {

@@ -22,6 +22,8 @@ class Profiling {
                                                absl::Time now);
   // Steps count from 0 again, so the selection holds from the start. One with a window is over.
   void BeginGeneration();
+  // Reads the filter anew. One that no longer makes sense matches no rank.
+  void FollowLayout(const Roster& roster);
   // Learns a name that a worker uses, which a selection may then list without a warning.
   void AddName(const std::string& name);
 

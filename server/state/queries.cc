@@ -22,7 +22,7 @@ v1::Rank DescribeRank(const Roster& roster, int rank, absl::Time now) {
   const Host* host = roster.HostOf(rank);
   if (host == nullptr) return row;
   row.set_host(host->name());
-  row.set_local_rank(rank - host->first_rank());
+  row.set_local_rank(host->LocalRankOf(rank));
   *row.mutable_device() = host->saved.info().devices(row.local_rank());
   const v1::WorkerStatus& worker = host->worker(rank);
   if (worker.pid() != 0) row.set_pid(worker.pid());
@@ -30,6 +30,11 @@ v1::Rank DescribeRank(const Roster& roster, int rank, absl::Time now) {
   row.set_ending(worker.ending());
   if (worker.has_last_op()) *row.mutable_last_op() = worker.last_op();
   return row;
+}
+
+absl::Status CheckWorldIsKnown(const Roster& roster) {
+  if (roster.world() > 0) return absl::OkStatus();
+  return absl::FailedPreconditionError("no rank has been observed yet; try `muster status --wait`");
 }
 
 }  // namespace
@@ -41,22 +46,29 @@ v1::GetStatusResponse GetStatus(const Job& job, absl::Time now) {
   status.set_job_id(record.id());
   status.set_state(record.state());
   status.set_generation(record.generation());
-  *status.mutable_layout() = record.layout();
+  if (record.has_layout()) *status.mutable_layout() = record.layout();
+  status.set_has_guests(record.has_guests());
   if (record.has_failure()) *status.mutable_failure() = record.failure();
   status.set_stop_requested(record.stop_requested());
   status.set_num_hosts(roster.num_hosts());
   status.set_num_joined(roster.num_joined());
   status.mutable_warnings()->Assign(roster.warnings().begin(), roster.warnings().end());
+  status.mutable_warnings()->MergeFrom(record.warnings());
+  if (!record.layout_is_open() && record.warnings().empty()) {
+    if (auto warning = job.made_groups().Disagreement(roster.layout()))
+      status.add_warnings(*warning);
+  }
 
   std::optional<int64_t> least_step;
   for (const Host* host : roster.hosts()) {
     for (const v1::WorkerStatus& worker : host->report().workers()) {
       if (worker.attached()) least_step = std::min(worker.step(), least_step.value_or(INT64_MAX));
+      if (worker.observed()) status.set_num_observed(status.num_observed() + 1);
       if (worker.has_loss() && !status.has_loss()) status.set_loss(worker.loss());
     }
   }
   status.set_step(least_step.value_or(0));
-  for (int rank = 0; rank < roster.layout().world(); ++rank) {
+  for (int rank = 0; rank < roster.world(); ++rank) {
     const v1::RankState state = roster.StateOf(rank, now);
     if (state != v1::RANK_STATE_RUNNING && state != v1::RANK_STATE_FINISHED) {
       status.add_missing(rank);
@@ -81,7 +93,7 @@ absl::StatusOr<v1::ListRanksResponse> ListRanks(const Job& job, const v1::ListRa
   MUSTER_ASSIGN_OR_RETURN(const RankFilter filter, roster.ParseFilter(request.where()));
   v1::ListRanksResponse response;
   response.set_generation(job.lifecycle().record().generation());
-  for (int rank = 0; rank < roster.layout().world(); ++rank) {
+  for (int rank = 0; rank < roster.world(); ++rank) {
     if (roster.Matches(filter, rank)) *response.add_ranks() = DescribeRank(roster, rank, now);
   }
   return response;
@@ -89,6 +101,7 @@ absl::StatusOr<v1::ListRanksResponse> ListRanks(const Job& job, const v1::ListRa
 
 absl::StatusOr<v1::GetRankResponse> GetRank(const Job& job, const v1::GetRankRequest& request,
                                             absl::Time now) {
+  MUSTER_RETURN_IF_ERROR(CheckWorldIsKnown(job.roster()));
   const Layout& layout = job.roster().layout();
   MUSTER_RETURN_IF_ERROR(ToAbsl(layout.CheckRank(request.rank())));
   v1::GetRankResponse response;
@@ -103,6 +116,7 @@ absl::StatusOr<v1::GetTopologyResponse> GetTopology(const Job& job,
                                                     const v1::GetTopologyRequest& request,
                                                     absl::Time /*now*/) {
   const Roster& roster = job.roster();
+  MUSTER_RETURN_IF_ERROR(CheckWorldIsKnown(roster));
   MUSTER_ASSIGN_OR_RETURN(
       v1::GetTopologyResponse response,
       TopologyOf(roster.layout(), {request.groups().begin(), request.groups().end()}));
@@ -112,9 +126,12 @@ absl::StatusOr<v1::GetTopologyResponse> GetTopology(const Job& job,
     row.set_name(info.name());
     row.set_location(info.location());
     row.set_address(info.address());
-    if (roster.complete()) row.set_first_rank(host->first_rank());
     *row.mutable_devices() = info.devices();
+    if (!roster.HasRanks(*host)) continue;
+    row.set_first_rank(host->first_rank());
+    for (int i = 0; i < host->num_workers(); ++i) row.add_ranks(host->RankAt(i));
   }
+  for (v1::Group& group : job.made_groups().List()) *response.add_made_groups() = std::move(group);
   return response;
 }
 
@@ -129,8 +146,9 @@ absl::StatusOr<v1::GetProfilingResponse> GetProfiling(const Job& job,
   response.set_target_step(scheduled.target_step());
   response.set_settled(true);
   if (scheduled.revision() == 0) return response;
+  response.set_settled(roster.world() > 0 || job.lifecycle().has_ended());
 
-  for (int rank = 0; rank < roster.layout().world(); ++rank) {
+  for (int rank = 0; rank < roster.world(); ++rank) {
     const Host* host = roster.HostOf(rank);
     if (host == nullptr || host->worker(rank).applied_revision() != scheduled.revision()) {
       response.add_missing(rank);

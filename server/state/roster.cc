@@ -13,6 +13,10 @@ constexpr char kHostKind[] = "host";
 bool OnCpu(const v1::HostInfo& info) { return info.devices(0).name() == "cpu"; }
 
 bool ComesBefore(const Host* a, const Host* b) {
+  const auto place = [](const Host* host) {
+    return host->saved.ranks().empty() ? INT32_MAX : host->first_rank();
+  };
+  if (place(a) != place(b)) return place(a) < place(b);
   const std::string& here = a->saved.info().location();
   const std::string& there = b->saved.info().location();
   return here != there ? NaturalLess(here, there) : NaturalLess(a->name(), b->name());
@@ -26,6 +30,7 @@ absl::Status CheckWellFormed(const v1::Hello& hello) {
   for (const std::string& text : {hello.agent_id(), info.name(), info.location(), info.address()}) {
     MUSTER_RETURN_IF_ERROR(CheckLabel(text));
   }
+  if (hello.has_guests()) return absl::OkStatus();
   if (info.devices_size() < 1 || info.devices_size() > kMaxWorkersPerHost) {
     return absl::InvalidArgumentError(StrCat("host ", info.name(), " offers ", info.devices_size(),
                                              " workers, not 1 to ", kMaxWorkersPerHost));
@@ -35,18 +40,37 @@ absl::Status CheckWellFormed(const v1::Hello& hello) {
 
 }  // namespace
 
+int Host::LocalRankOf(int rank) const {
+  if (saved.ranks().empty()) return rank - first_rank();
+  return static_cast<int>(std::ranges::lower_bound(saved.ranks(), rank) - saved.ranks().begin());
+}
+
 const v1::WorkerStatus& Host::worker(int rank) const {
-  const int local_rank = rank - first_rank();
+  const int local_rank = LocalRankOf(rank);
   return local_rank < report().workers_size() ? report().workers(local_rank)
                                               : v1::WorkerStatus::default_instance();
 }
+
+Roster::Roster(const std::optional<Layout>& layout, bool has_guests)
+    : has_guests_(has_guests),
+      layout_(layout.value_or(*Layout::Create({}))),
+      by_rank_(layout ? layout->world() : 0) {}
 
 absl::Status Roster::Load(const Records& records, absl::Time now) {
   MUSTER_RETURN_IF_ERROR(records.ForEach<record::Host>(
       kHostKind, [&](const std::string&, record::Host saved) { Insert(std::move(saved), now); }));
   if (hosts_.empty()) return absl::OkStatus();
-  if (!complete()) return absl::DataLossError("its hosts do not add up to its world size");
-  for (auto& [name, host] : hosts_) by_rank_order_.push_back(&host);
+  bool fits = has_guests_ || complete();
+  for (const auto& [name, host] : hosts_) {
+    fits &= host.saved.ranks_size() == (has_guests_ ? host.num_workers() : 0);
+    for (int i = 0; fits && i < host.num_workers(); ++i) {
+      fits = host.RankAt(i) >= 0 && host.RankAt(i) < world();
+    }
+  }
+  if (!fits) return absl::DataLossError("its hosts do not add up to its world size");
+  for (auto& [name, host] : hosts_) {
+    if (!has_guests_) by_rank_order_.push_back(&host);
+  }
   std::ranges::sort(by_rank_order_, {}, &Host::first_rank);
   Index();
   return absl::OkStatus();
@@ -60,6 +84,11 @@ void Roster::Save(Changes& changes) {
 
 absl::StatusOr<Roster::Admission> Roster::Admit(const v1::Hello& hello, absl::Time now) {
   MUSTER_RETURN_IF_ERROR(CheckWellFormed(hello));
+  if (hello.has_guests() != has_guests_) {
+    return absl::FailedPreconditionError(
+        has_guests_ ? "the job in this folder runs under `muster exec`"
+                    : "the job in this folder is started by muster-worker, not by `muster exec`");
+  }
   if (const auto known = by_agent_.find({hello.agent_id()}); known != by_agent_.end()) {
     known->second->connected = true;
     known->second->last_heard = now;
@@ -72,6 +101,11 @@ absl::StatusOr<Roster::Admission> Roster::Admit(const v1::Hello& hello, absl::Ti
   }
   const auto named = hosts_.find(info.name());
   const Host* namesake = named != hosts_.end() ? &named->second : nullptr;
+  if (namesake != nullptr && namesake->connected) {
+    return absl::AlreadyExistsError(StrCat(
+        "host ", info.name(), " already has an agent in this job; give each agent its own --host"));
+  }
+  if (has_guests_) return AdmitHostOfGuests(hello, now);
   MUSTER_RETURN_IF_ERROR(CheckNewcomer(info, namesake, now));
 
   record::Host saved;
@@ -88,17 +122,58 @@ absl::StatusOr<Roster::Admission> Roster::Admit(const v1::Hello& hello, absl::Ti
   Host& host = *(by_rank_order_[index] = &Insert(std::move(saved), now));
   host.index = index;
   host.connected = true;
+  std::fill_n(by_rank_.begin() + host.first_rank(), host.num_workers(), &host);
   unsaved_.insert(host.name());
   return Admission::kReplaced;
+}
+
+// An earlier agent's guests keep their ranks, until new ones show that the job has restarted.
+absl::StatusOr<Roster::Admission> Roster::AdmitHostOfGuests(const v1::Hello& hello,
+                                                            absl::Time now) {
+  Host& host = hosts_[hello.host().name()];
+  by_agent_.erase(host.agent());
+  v1::HostInfo info = hello.host();
+  *info.mutable_devices() = host.saved.info().devices();
+  *host.saved.mutable_info() = std::move(info);
+  host.saved.set_agent_id(hello.agent_id());
+  host.saved.clear_launch();
+  host.saved.clear_last_batch();
+  host.connected = true;
+  host.last_heard = now;
+  by_agent_[host.agent()] = &host;
+  unsaved_.insert(host.name());
+  return Admission::kJoined;
+}
+
+bool Roster::Seat(const AgentId& agent, const v1::Guests& guests) {
+  Host& host = *by_agent_.at(agent);
+  const auto text = [](const v1::Device& device) { return device.SerializeAsString(); };
+  const bool has_new_ranks = !std::ranges::equal(host.saved.ranks(), guests.ranks());
+  if (!has_new_ranks &&
+      std::ranges::equal(host.saved.info().devices(), guests.devices(), {}, text, text)) {
+    return false;
+  }
+  for (const int rank : host.saved.ranks()) by_rank_[rank] = nullptr;
+  for (const int rank : guests.ranks()) by_rank_[rank] = &host;
+  num_joined_ += guests.ranks_size() - host.num_workers();
+  host.saved.set_launch(guests.launch());
+  host.saved.set_first_rank(guests.ranks(0));
+  *host.saved.mutable_ranks() = guests.ranks();
+  *host.saved.mutable_info()->mutable_devices() = guests.devices();
+  unsaved_.insert(host.name());
+  if (has_new_ranks) WarnOfSplitGroups();
+  return has_new_ranks;
+}
+
+void Roster::SetLayout(const Layout& layout) {
+  layout_ = layout;
+  by_rank_.resize(layout.world());
+  WarnOfSplitGroups();
 }
 
 absl::Status Roster::CheckNewcomer(const v1::HostInfo& info, const Host* namesake,
                                    absl::Time now) const {
   const std::string who = StrCat("host ", info.name());
-  if (namesake != nullptr && namesake->connected) {
-    return absl::AlreadyExistsError(
-        StrCat(who, " already has an agent in this job; give each agent its own --host"));
-  }
   if (namesake != nullptr && !IsLost(*namesake, now)) {
     return absl::UnavailableError(StrCat("the earlier agent of ", who, " may still come back"));
   }
@@ -133,19 +208,20 @@ void Roster::Disconnect(const AgentId& agent) {
   const auto known = by_agent_.find(agent);
   if (known == by_agent_.end()) return;
   known->second->connected = false;
-  if (!complete()) Remove(*known->second);
+  if (!complete() && !has_guests_) Remove(*known->second);
 }
 
 bool Roster::Record(const AgentId& agent, const v1::Report& report, absl::Time now) {
   Host& host = *by_agent_.at(agent);
   host.last_heard = now;
-  if (!complete()) return false;
+  if (!complete() && !has_guests_) return false;
 
   v1::Report state;
   state.set_generation(report.generation());
   *state.mutable_workers() = report.workers();
   state.set_idle(report.idle());
   state.set_leaving(report.leaving());
+  if (report.has_launcher()) *state.mutable_launcher() = report.launcher();
   const bool new_batch = report.batch().sequence() > host.saved.last_batch();
   if (new_batch || state.SerializeAsString() != host.report().SerializeAsString()) {
     *host.saved.mutable_report() = std::move(state);
@@ -156,15 +232,23 @@ bool Roster::Record(const AgentId& agent, const v1::Report& report, absl::Time n
 }
 
 void Roster::ForgetWorkers() {
-  for (Host* host : by_rank_order_) {
-    host->saved.clear_report();
-    unsaved_.insert(host->name());
+  for (auto& [name, host] : hosts_) {
+    unsaved_.insert(name);
+    if (!has_guests_) {
+      host.saved.clear_report();
+      continue;
+    }
+    for (const int rank : host.saved.ranks()) by_rank_[rank] = nullptr;
+    num_joined_ -= host.num_workers();
+    host.saved.clear_ranks();
+    host.saved.mutable_info()->clear_devices();
+    host.saved.mutable_report()->clear_workers();
   }
 }
 
 std::vector<const Host*> Roster::hosts() const {
   std::vector<const Host*> hosts(by_rank_order_.begin(), by_rank_order_.end());
-  if (complete()) return hosts;
+  if (!hosts.empty()) return hosts;
   for (const auto& [name, host] : hosts_) hosts.push_back(&host);
   std::ranges::sort(hosts, ComesBefore);
   return hosts;
@@ -176,8 +260,7 @@ const Host* Roster::Find(const AgentId& agent) const {
 }
 
 const Host* Roster::HostOf(int rank) const {
-  if (!complete()) return nullptr;
-  return *(std::ranges::upper_bound(by_rank_order_, rank, {}, &Host::first_rank) - 1);
+  return rank >= 0 && rank < world() ? by_rank_[rank] : nullptr;
 }
 
 absl::Duration Roster::report_interval() const {
@@ -247,10 +330,20 @@ void Roster::AssignRanks() {
 
 void Roster::Index() {
   for (int index = 0; Host * host : by_rank_order_) host->index = index++;
+  for (const auto& [name, host] : hosts_) {
+    for (int i = 0; i < host.num_workers(); ++i) by_rank_[host.RankAt(i)] = &host;
+  }
+  WarnOfSplitGroups();
+}
+
+void Roster::WarnOfSplitGroups() {
+  warnings_.clear();
+  if (!complete()) return;
   for (const std::vector<int>& group : layout_.Groups(*GroupAxes::Parse("tp"))) {
     const Host* first = HostOf(group.front());
-    const Host* last = HostOf(group.back());
-    if (first == last) continue;
+    const auto elsewhere = std::ranges::find_if(group, [&](int r) { return HostOf(r) != first; });
+    if (elsewhere == group.end() || first == nullptr || HostOf(*elsewhere) == nullptr) continue;
+    const Host* last = HostOf(*elsewhere);
     warnings_.push_back(StrCat("the tp group of ranks ", FormatRanks(group), " spans hosts ",
                                first->name(), " and ", last->name(),
                                ", so its traffic crosses the network"));

@@ -25,6 +25,11 @@ struct AgentId {
 struct Host {
   const std::string& name() const { return saved.info().name(); }
   int first_rank() const { return saved.first_rank(); }
+  // Guests' ranks need not be consecutive.
+  int RankAt(int local_rank) const {
+    return saved.ranks().empty() ? first_rank() + local_rank : saved.ranks(local_rank);
+  }
+  int LocalRankOf(int rank) const;
   int num_workers() const { return saved.info().devices_size(); }
   AgentId agent() const { return {saved.agent_id()}; }
   const v1::Report& report() const { return saved.report(); }
@@ -40,7 +45,8 @@ struct Host {
 // Which hosts are in the job, which ranks they have, and what they last reported.
 //
 // Ranks are given once, when the hosts offer exactly enough workers. They depend on the hosts'
-// locations and names, and never on who came first.
+// locations and names, and never on who came first. Guests instead bring their ranks, host
+// by host, and anew in each generation.
 class Roster {
  public:
   enum class Admission {
@@ -49,7 +55,8 @@ class Roster {
     kReplaced,  // A new agent has taken the place of a lost one with its host's name.
   };
 
-  explicit Roster(Layout layout) : layout_(std::move(layout)) {}
+  // Only guests may have no layout yet.
+  Roster(const std::optional<Layout>& layout, bool has_guests);
 
   absl::Status Load(const Records& records, absl::Time now);
   void Save(Changes& changes);
@@ -60,17 +67,26 @@ class Roster {
   void Disconnect(const AgentId& agent);
   // Keeps the state in a report from a known agent. Returns whether its batch is a new one.
   bool Record(const AgentId& agent, const v1::Report& report, absl::Time now);
-  // Forgets the reports, for a new generation.
+  // Forgets the reports and the guests, for a new generation.
   void ForgetWorkers();
+  // Gives a host the ranks of its guests, which no other has. Returns whether any are new.
+  bool Seat(const AgentId& agent, const v1::Guests& guests);
+  // The world may change only while no host has ranks.
+  void SetLayout(const Layout& layout);
 
+  bool has_guests() const { return has_guests_; }
+  int world() const { return static_cast<int>(by_rank_.size()); }  // 0 until guests have told it.
   const Layout& layout() const { return layout_; }
-  bool complete() const { return num_joined_ == layout_.world(); }
+  bool complete() const { return num_joined_ == world() && world() > 0; }
+  bool HasRanks(const Host& host) const {
+    return has_guests_ ? host.num_workers() > 0 : complete();
+  }
   int num_joined() const { return num_joined_; }
   int num_hosts() const { return static_cast<int>(hosts_.size()); }
   // In rank order, or in the order that ranks will have.
   std::vector<const Host*> hosts() const;
   const Host* Find(const AgentId& agent) const;
-  const Host* HostOf(int rank) const;  // Null until the roster is complete.
+  const Host* HostOf(int rank) const;  // Null while it has none.
 
   // Reports slow down as the job grows, and silence is judged accordingly.
   absl::Duration report_interval() const;
@@ -84,16 +100,20 @@ class Roster {
 
  private:
   absl::Status CheckNewcomer(const v1::HostInfo& info, const Host* namesake, absl::Time now) const;
+  absl::StatusOr<Admission> AdmitHostOfGuests(const v1::Hello& hello, absl::Time now);
   Host& Insert(record::Host saved, absl::Time now);
   void Remove(const Host& host);
   void AssignRanks();
   void Index();
+  void WarnOfSplitGroups();
 
+  bool has_guests_;
   Layout layout_;
   std::map<std::string, Host> hosts_;  // By name.
   std::map<AgentId, Host*> by_agent_;
   std::unordered_map<std::string, const Host*> by_gpu_uuid_;
-  std::vector<Host*> by_rank_order_;  // Empty until the roster is complete.
+  std::vector<Host*> by_rank_order_;  // Empty until the roster is complete, and with guests.
+  std::vector<const Host*> by_rank_;
   int num_joined_ = 0;
   std::vector<std::string> warnings_;
   std::set<std::string> unsaved_;

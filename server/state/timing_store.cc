@@ -15,6 +15,7 @@ v1::TimingSum Identify(const TimingCell& cell) {
   proto.mutable_op()->set_label(cell.label);
   proto.mutable_op()->set_group(cell.group);
   proto.mutable_op()->set_group_size(cell.group_size);
+  proto.mutable_op()->set_clock(cell.clock);
   proto.set_size_class(cell.size_class);
   return proto;
 }
@@ -22,7 +23,8 @@ v1::TimingSum Identify(const TimingCell& cell) {
 // Names are printable, so a tab cannot be part of one.
 std::string KeyOf(const TimingCell& cell) {
   return StrCat(cell.rank, "\t", cell.op, "\t", cell.label, "\t", cell.group, "\t", cell.group_size,
-                "\t", cell.size_class);
+                "\t", cell.size_class,
+                cell.clock != v1::TIME_SOURCE_UNSPECIFIED ? StrCat("\t", cell.clock) : "");
 }
 
 // A series' names take about as much memory as this many timings.

@@ -18,7 +18,8 @@ struct TimingCell {
         label(op.label()),
         group(op.group()),
         group_size(op.group_size()),
-        size_class(size_class) {}
+        size_class(size_class),
+        clock(op.clock()) {}
   auto operator<=>(const TimingCell&) const = default;
 
   int rank;
@@ -27,6 +28,7 @@ struct TimingCell {
   std::string group;
   int group_size;
   uint64_t size_class;
+  v1::TimeSource clock;
 };
 
 // All timings as sums, and the latest ones singly too, so that a range of steps can be asked for.

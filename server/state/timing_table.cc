@@ -13,8 +13,9 @@ struct RowKey {
   std::optional<std::string> label;
   std::optional<std::string> group;
   std::optional<uint64_t> size;
-  std::optional<int> host_first_rank;
+  std::optional<std::pair<int, std::string>> host;  // With its first rank.
   std::optional<int> rank;
+  v1::TimeSource clock;
 };
 
 struct Row {
@@ -32,24 +33,29 @@ struct Row {
 };
 
 RowKey KeyOf(const TimingCell& cell, const v1::GetTimingsRequest& request, const Roster& roster) {
-  RowKey key = {cell.op};
+  RowKey key = {.op = cell.op, .clock = cell.clock};
   for (const int by : request.by()) {
     if (by == v1::TIMING_KEY_LABEL) key.label = cell.label;
     if (by == v1::TIMING_KEY_GROUP) key.group = cell.group;
     if (by == v1::TIMING_KEY_SIZE) key.size = cell.size_class;
-    if (by == v1::TIMING_KEY_HOST) key.host_first_rank = roster.HostOf(cell.rank)->first_rank();
+    if (by == v1::TIMING_KEY_HOST) {
+      // A guest's timings outlast its generation, and the next may not have that rank.
+      const Host* host = roster.HostOf(cell.rank);
+      key.host = host != nullptr ? std::pair(host->first_rank(), host->name()) : std::pair(-1, "");
+    }
     if (by == v1::TIMING_KEY_RANK) key.rank = cell.rank;
   }
   return key;
 }
 
-v1::Timing ToTiming(const RowKey& key, const Row& row, const Roster& roster) {
+v1::Timing ToTiming(const RowKey& key, const Row& row) {
   v1::Timing timing;
   timing.set_op(key.op);
   if (key.label) timing.set_label(*key.label);
   if (key.group) timing.set_group(*key.group);
   if (key.size) timing.set_size(*key.size);
-  if (key.host_first_rank) timing.set_host(roster.HostOf(*key.host_first_rank)->name());
+  if (key.host) timing.set_host(key.host->second);
+  timing.set_clock(key.clock);
   if (key.rank) timing.set_rank(*key.rank);
 
   const Histogram& durations = row.sum.durations;
@@ -58,7 +64,7 @@ v1::Timing ToTiming(const RowKey& key, const Row& row, const Roster& roster) {
   *timing.mutable_total() = ToProto(absl::Nanoseconds(durations.sum()));
   *timing.mutable_p50() = ToProto(absl::Nanoseconds(durations.Percentile(0.5)));
   *timing.mutable_p99() = ToProto(absl::Nanoseconds(durations.Percentile(0.99)));
-  if (durations.sum() > 0) {
+  if (durations.sum() > 0 && key.clock != v1::TIME_SOURCE_ISSUE) {
     const auto total_ns = static_cast<double>(durations.sum());  // A byte a nanosecond is 1 GB/s.
     timing.set_algbw_gbytes_per_s(static_cast<double>(row.sum.bytes) / total_ns);
     if (row.has_formula) timing.set_busbw_gbytes_per_s(row.bus_bytes / total_ns);
@@ -103,12 +109,12 @@ absl::StatusOr<v1::GetTimingsResponse> TabulateTimings(const TimingStore& store,
   } else {
     store.ForEachSum(add);
   }
-  for (const auto& [key, row] : rows) *response.add_timings() = ToTiming(key, row, roster);
+  for (const auto& [key, row] : rows) *response.add_timings() = ToTiming(key, row);
 
   for (const auto& [rank, count] : store.totals().dropped()) {
     if (roster.Matches(filter, rank)) response.set_dropped(response.dropped() + count);
   }
-  for (int rank = 0; rank < roster.layout().world(); ++rank) {
+  for (int rank = 0; rank < roster.world(); ++rank) {
     const v1::RankState state = roster.StateOf(rank, now);
     const bool missing = state == v1::RANK_STATE_DEAD || state == v1::RANK_STATE_FROZEN ||
                          state == v1::RANK_STATE_UNREACHABLE;

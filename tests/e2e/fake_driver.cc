@@ -1,13 +1,32 @@
-// Stands in for libcuda.so.1 as far as muster-worker asks it about GPUs. FAKE_GPUS lists them as
-// digits, and FAKE_CUDA_ERROR makes it fail.
+// Stands in for libcuda.so.1, and for a tool that listens to NVTX. FAKE_GPUS lists the GPUs as
+// digits, FAKE_CUDA_ERROR makes it fail, and FAKE_TOOL_LOG.$RANK gets what a profiler would see.
+#include <atomic>
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
+#include <string>
+
+#if __has_include(<nvtx3/nvToolsExt.h>)
+#define NVTX_NO_IMPL
+#include <nvtx3/nvToolsExt.h>
+#endif
 
 namespace {
+
+using Clock = std::chrono::steady_clock;
+using Event = std::atomic<Clock::time_point>;
 
 const char* Gpus() {
   const char* digits = std::getenv("FAKE_GPUS");
   return digits != nullptr ? digits : "";
+}
+
+int Log(const std::string& line) {
+  std::ofstream(std::string(std::getenv("FAKE_TOOL_LOG")) + "." + std::getenv("RANK"),
+                std::ios::app)
+      << line << "\n";
+  return 0;
 }
 
 }  // namespace
@@ -40,5 +59,60 @@ int cuDeviceGetAttribute(int* value, int attribute, int handle) {
   *value = attribute == kPciBus ? 0x3A + handle : 0;
   return 0;
 }
+
+int cuCtxGetCurrent(void** context) {
+  static int only;
+  *context = &only;
+  return 0;
+}
+
+int cuCtxGetDevice(int* index) {
+  *index = 0;
+  return *Gpus() == '\0' ? 201 : 0;
+}
+
+int cuEventCreate(Event** event, unsigned /*flags*/) {
+  *event = new Event;
+  return 0;
+}
+
+int cuEventRecord(Event* event, void* /*stream*/) {
+  *event = Clock::now();
+  return 0;
+}
+
+// The GPU is some way behind the host.
+int cuEventQuery(Event* event) {
+  return Clock::now() - event->load() < std::chrono::milliseconds(15) ? 600 : 0;
+}
+
+int cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
+  *milliseconds = std::chrono::duration<float, std::milli>(end->load() - start->load()).count();
+  return cuEventQuery(end);
+}
+
+int cuProfilerStart() { return Log("start"); }
+int cuProfilerStop() { return Log("stop"); }
+
+#ifdef NVTX_VERSION
+int InitializeInjectionNvtx2(NvtxGetExportTableFunc_t get_table) {
+  static std::atomic<nvtxRangeId_t> last_range;
+  const auto start = +[](nvtxDomainHandle_t /*domain*/, const nvtxEventAttributes_t* attributes) {
+    const nvtxRangeId_t range = ++last_range;
+    Log("begin " + std::to_string(range) + " " + attributes->message.ascii);
+    return range;
+  };
+  const auto end = +[](nvtxDomainHandle_t /*domain*/, nvtxRangeId_t range) {
+    Log("end " + std::to_string(range));
+  };
+  NvtxFunctionTable table = nullptr;
+  unsigned size = 0;
+  static_cast<const NvtxExportTableCallbacks*>(get_table(NVTX_ETID_CALLBACKS))
+      ->GetModuleFunctionTable(NVTX_CB_MODULE_CORE2, &table, &size);
+  *table[NVTX_CBID_CORE2_DomainRangeStartEx] = reinterpret_cast<NvtxFunctionPointer>(start);
+  *table[NVTX_CBID_CORE2_DomainRangeEnd] = reinterpret_cast<NvtxFunctionPointer>(end);
+  return 1;
+}
+#endif
 }
 // NOLINTEND(readability-identifier-naming)

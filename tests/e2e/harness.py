@@ -73,7 +73,7 @@ class Job:
         done = subprocess.run(
             arguments, capture_output=True, text=True, timeout=2 * PATIENCE, **options
         )
-        assert done.returncode == status, done.stdout + done.stderr
+        assert done.returncode == status, (done.stdout + done.stderr)[-6000:]
         return done
 
     def ask(self, line, *extra, **options):

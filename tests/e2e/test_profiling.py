@@ -108,3 +108,35 @@ def test_a_frozen_rank_is_named_and_delays_no_answer(job):
 
     os.kill(frozen, signal.SIGCONT)
     wait_for(lambda: job.ask("profile show")["missing"] == [])
+
+
+def test_deepspeeds_settings_select_at_launch_and_later(job):
+    config = job.directory / "ds_config.json"
+
+    def save(block):
+        config.write_bytes(b'\xef\xbb\xbf{\r\n// why not\r\n"comms_logger": {%s,},\r\n}' % block)
+
+    save(b'"enabled": true, "prof_all": false, "prof_ops": ["loss_aggregate"]')
+    job.start(f"muster run -n 2 --profile-config {config}")
+    job.ask("status --wait")
+    job.wait_for_step(4)
+    rows = job.ask("timings --steps 0:2")["timings"]
+    assert [(row["op"], row["count"]) for row in rows] == [("loss_aggregate", 4)]
+
+    save(b'"enabled": true, "prof_all": false')
+    job.ask(f"profile on --config {config} --wait")
+    job.ask("profile reset")
+    job.wait_for_step(job.ask("status")["step"] + 3)
+    assert job.ask("timings")["timings"] == []
+
+    save(b'"prof_all": true')
+    assert "profiling is off" in job.run(f"muster profile on --config {config}").stderr
+    save(b'"enabled": 2')
+    assert (
+        "line 3: enabled is '2'" in job.run(f"muster profile on --config {config}", status=2).stderr
+    )
+    assert "No such file" in job.run("muster profile on --config nowhere.json", status=2).stderr
+    assert (
+        "line 3"
+        in job.run(f"musterd --job other --world 1 --profile-config {config}", status=2).stderr
+    )

@@ -43,6 +43,17 @@ Status Idle(Session& session) {
   }
 }
 
+// Takes steps for ever, with one op in each.
+Status Train(Session& session) {
+  MUSTER_ASSIGN_OR_RETURN(const muster::Group world, session.GetGroup("world"));
+  while (true) {
+    float one = 1;
+    MUSTER_RETURN_IF_ERROR(world.AllReduce(&one, 1));
+    Nap(10);
+    MUSTER_RETURN_IF_ERROR(session.Step());
+  }
+}
+
 // The child returns from main, as a DataLoader's worker may.
 Status Fork(Session& session) {
   MUSTER_ASSIGN_OR_RETURN(const muster::Group world, session.GetGroup("world"));
@@ -68,6 +79,7 @@ Status Run(const std::string& name) {
                                                              {"burst", Burst},
                                                              {"pairs", ReduceInPairs},
                                                              {"idle", Idle},
+                                                             {"train", Train},
                                                              {"fork", Fork},
                                                              {"abandon", Abandon}};
   MUSTER_ASSIGN_OR_RETURN(Session session, Session::Init());

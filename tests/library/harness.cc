@@ -1,6 +1,7 @@
 #include "tests/library/harness.h"
 
 #include "common/text.h"
+#include "tests/support/nccl_on_loopback.h"
 
 #ifdef MUSTER_HAS_CUDA
 #include <cuda_runtime_api.h>
@@ -20,14 +21,7 @@ int NumGpus() {
   return count;
 }
 
-int Variable(const char* name) {
-  const char* value = std::getenv(name);
-  return static_cast<int>(ParseInt(value != nullptr ? value : "").value_or(0));
-}
-
-void SetDefaults(std::initializer_list<std::pair<const char*, const char*>> variables) {
-  for (const auto& [name, value] : variables) setenv(name, value, /*overwrite=*/0);
-}
+int NumberIn(const char* name) { return static_cast<int>(ParseInt(Variable(name)).value_or(0)); }
 
 void RunRank(const FakeAgent& agent, int index, const std::function<void(Rank&)>& body) {
   Session session = Must(Session::Init({.agent = agent.ContactFor(index)}));
@@ -44,22 +38,11 @@ std::string NameThisRun() {
   return StrCat(name, ".", counts[name]++);
 }
 
-// NCCL refuses two ranks on one GPU of one host. Its kernels must then take turns, so each gets few
-// blocks.
-void PoseAsOwnHost(int rank) {
-  setenv("NCCL_HOSTID", StrCat("muster-test-", rank).c_str(), /*overwrite=*/1);
-  SetDefaults({{"NCCL_P2P_DISABLE", "1"},
-               {"NCCL_SHM_DISABLE", "1"},
-               {"NCCL_NVLS_ENABLE", "0"},
-               {"NCCL_MNNVL_ENABLE", "0"},
-               {"NCCL_MAX_CTAS", "2"}});
-}
-
 void RunAsOneProcess(DeviceKind device, const LayoutSpec& layout, int num_processes,
                      const std::function<void(Rank&)>& body) {
   if (layout.world == 1) GTEST_SKIP() << "has one rank, so it is left to a run in one process";
   if (layout.world > num_processes) GTEST_SKIP() << "needs " << layout.world << " processes";
-  const int rank = Variable("MUSTER_TEST_RANK");
+  const int rank = NumberIn("MUSTER_TEST_RANK");
   PoseAsOwnHost(rank);
   FileStore store(std::filesystem::path(std::getenv("MUSTER_TEST_STORE")) / NameThisRun());
   if (rank >= layout.world) return;
@@ -131,13 +114,8 @@ void RunRanks(DeviceKind device, const LayoutSpec& layout, const std::function<v
   setenv("MUSTER_OP_TIMEOUT", "40", /*overwrite=*/0);
   // NCCL would let ranks in one process reach into each other's memory pools, which are private.
   setenv("NCCL_P2P_DIRECT_DISABLE", "1", /*overwrite=*/1);
-  // NCCL stays on loopback.
-  setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/1);
-  SetDefaults({{"NCCL_NET", "Socket"},
-               {"NCCL_IB_DISABLE", "1"},
-               {"NCCL_NET_PLUGIN", "none"},
-               {"NCCL_RAS_ENABLE", "0"}});
-  if (const int processes = Variable("MUSTER_TEST_PROCESSES"); processes > 0) {
+  KeepNcclOnLoopback();
+  if (const int processes = NumberIn("MUSTER_TEST_PROCESSES"); processes > 0) {
     return RunAsOneProcess(device, layout, processes, body);
   }
   if (device == DeviceKind::kCuda && NumGpus() < layout.world) {

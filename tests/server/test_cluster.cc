@@ -13,8 +13,9 @@ v1::Hello HelloFrom(const std::string& host, int num_workers, const std::string&
   return hello;
 }
 
-TestCluster::TestCluster(const LayoutSpec& layout, int max_restarts)
-    : job(server::Job::Begin("job", Must(Layout::Create(layout)), max_restarts)) {
+TestCluster::TestCluster(const LayoutSpec& layout, int max_restarts, bool has_guests,
+                         bool layout_is_open)
+    : job(server::Job::Begin("job", {layout, max_restarts, has_guests, layout_is_open})) {
   Advance();
 }
 

@@ -12,7 +12,8 @@ v1::Hello HelloFrom(const std::string& host, int num_workers, const std::string&
 
 class TestCluster {
  public:
-  explicit TestCluster(const LayoutSpec& layout, int max_restarts = 0);
+  explicit TestCluster(const LayoutSpec& layout, int max_restarts = 0, bool has_guests = false,
+                       bool layout_is_open = false);
 
   // An agent's id is its host's name, unless the Hello says otherwise.
   absl::Status Join(const v1::Hello& hello);

@@ -13,7 +13,10 @@ FakeAgent::FakeAgent(const LayoutSpec& layout, DeviceKind device, const FileStor
       store_(store != nullptr ? *store : FileStore(folder_.path())),
       socket_(folder_.path() / "socket"),
       listener_(Must(ipc::Listen(socket_))) {
-  for (int rank = 0; rank < layout.world; ++rank) pages_.push_back(Must(ipc::SharedPage::Create()));
+  for (int rank = 0; rank < layout.world; ++rank) {
+    pages_.push_back(Must(ipc::SharedPage::Create()));
+    pages_.back()->placement.Write({PageLayout::From(layout)});
+  }
   thread_ = std::jthread([this](const std::stop_token& stop) { Serve(stop); });
 }
 

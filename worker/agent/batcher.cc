@@ -8,6 +8,7 @@ constexpr size_t kMaxOps = 1 << 16;
 constexpr size_t kMaxSums = 1 << 16;
 constexpr size_t kMaxSingles = 1 << 18;
 constexpr size_t kMaxSteps = 1 << 16;
+constexpr size_t kMaxGroupMembers = 1 << 22;
 
 // A batch takes more of each kind until it has this much of it, which keeps it far below gRPC's 4
 // MB.
@@ -38,6 +39,14 @@ void Batcher::AddDropped(int rank, uint64_t count) {
   if (count > 0) dropped_[rank] += count;
 }
 
+void Batcher::AddGroup(const std::vector<int>& ranks, const std::string& hint) {
+  if (ranks.empty() || num_group_members_ > kMaxGroupMembers) return;
+  num_group_members_ += ranks.size();
+  v1::MadeGroup& group = groups_.emplace_back();
+  group.mutable_ranks()->Assign(ranks.begin(), ranks.end());
+  group.set_hint(hint);
+}
+
 void Batcher::AddStep(int rank, const StepRecord& record) {
   StepSummary& summary = steps_[record.step];
   summary.durations.Add(record.duration_ns);
@@ -63,6 +72,10 @@ std::optional<v1::Batch> Batcher::Next() {
     const auto& [step, summary] = *steps_.begin();
     bytes += (*batch.add_steps() = summary.ToMessage(step)).ByteSizeLong();
   }
+  for (size_t bytes = 0; !groups_.empty() && bytes < kBytesPerKind; groups_.pop_front()) {
+    num_group_members_ -= groups_.front().ranks_size();
+    bytes += (*batch.add_groups() = std::move(groups_.front())).ByteSizeLong();
+  }
   return batch;
 }
 
@@ -72,7 +85,7 @@ void Batcher::OnStored(uint64_t sequence) {
 
 bool Batcher::has_news() const {
   return !names_.empty() || !sums_.empty() || !singles_.empty() || !dropped_.empty() ||
-         !steps_.empty();
+         !steps_.empty() || !groups_.empty();
 }
 
 // kMaxOps if there is no room for another.

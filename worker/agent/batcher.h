@@ -18,6 +18,7 @@ class Batcher {
   void AddName(const std::string& name);
   void AddTiming(int rank, const v1::Op& op, const TimingRecord& record);
   void AddDropped(int rank, uint64_t count);
+  void AddGroup(const std::vector<int>& ranks, const std::string& hint);
   void AddStep(int rank, const StepRecord& record);
 
   // The batch to send now: the unacknowledged one if it must go again, or else a new one if none is
@@ -53,6 +54,8 @@ class Batcher {
   int64_t singles_complete_from_step_ = 0;
   std::map<int, uint64_t> dropped_;
   std::map<int64_t, StepSummary> steps_;
+  std::deque<v1::MadeGroup> groups_;
+  size_t num_group_members_ = 0;
 
   uint64_t sequence_ = 0;
   std::optional<v1::Batch> in_flight_;

@@ -5,34 +5,28 @@
 #include "control/process.h"
 #include "worker/agent/environment.h"
 #include "worker/agent/janitor.h"
-#include "worker/agent/page_reader.h"
 #include "worker/agent/setup.h"
-#include "worker/ipc/messages.h"
-#include "worker/ipc/shared_page.h"
+#include "worker/agent/worker_page.h"
+#include "worker/agent/worker_port.h"
 
 namespace muster::agent {
 
 // This host's workers in one generation: their processes and their pages.
 class Crew {
  public:
-  struct Attachment {
-    ipc::Welcome welcome;
-    int page_descriptor;
-  };
-
   // A worker that cannot be started counts as dead.
   static absl::StatusOr<std::unique_ptr<Crew>> Launch(const Setup& setup, const AgentAddress& agent,
                                                       const v1::Directive& directive,
-                                                      const Janitor& janitor);
+                                                      const Janitor& janitor, Batcher& batcher);
 
-  // Puts the directive's selection on the pages.
-  void Select(const v1::Directive& directive);
+  // Puts the directive's selection and layout on the pages.
+  void Direct(const v1::Directive& directive);
   // Once for each worker.
-  Result<Attachment> Attach(int local_rank);
+  Result<Admission> Attach(int local_rank);
 
   // Reads the pages, notices exits, and sends the signals that are due. The first worker to end
   // badly halts the rest. Returns whether something happened that the daemon should hear at once.
-  bool Tend(Clock::time_point now, Batcher& batcher);
+  bool Tend(Clock::time_point now);
 
   // Ends the workers. With a `failure`, those that use libmuster first get it as an error.
   void Halt(const std::string& failure, Clock::time_point now);
@@ -46,8 +40,6 @@ class Crew {
   bool is_gone() const;
   // What the workers were told, or would have been. Empty if nothing has failed.
   const std::string& failure() const { return failure_; }
-  // A selection is acknowledged only `with_timings`, those made before it: so a user who has waited
-  // for `profile off` has them all.
   void AddStatuses(v1::Report& report, bool with_timings);
 
  private:
@@ -56,31 +48,30 @@ class Crew {
     void TerminateBy(Clock::time_point time) { terminate_at = std::min(terminate_at, time); }
     void KillBy(Clock::time_point time) { kill_at = std::min(kill_at, time); }
 
-    int rank;
-    ipc::SharedPage page;
-    PageReader reader;
+    WorkerPage page;
     std::optional<Process> process;  // Until its whole group is gone.
-    v1::WorkerStatus status;
-    std::pair<uint64_t, int64_t> acknowledged = {};  // The applied revision and step.
     Clock::time_point terminate_at = Clock::time_point::max();
     Clock::time_point kill_at = Clock::time_point::max();
   };
 
-  Crew(Setup setup, Layout layout, const Janitor& janitor)
-      : setup_(std::move(setup)), layout_(std::move(layout)), janitor_(janitor) {}
+  Crew(Setup setup, Layout layout, const Janitor& janitor, Batcher& batcher)
+      : setup_(std::move(setup)),
+        layout_(std::move(layout)),
+        janitor_(janitor),
+        batcher_(batcher) {}
 
   absl::Status Start(Worker& worker, SpawnOptions options);
   // Returns whether the daemon should hear at once.
-  bool Watch(Worker& worker, Process& process, Clock::time_point now, Batcher& batcher);
+  bool Watch(Worker& worker, Process& process, Clock::time_point now);
   // Sends the signals that are due. Returns whether the process group is gone.
   bool Escalate(Worker& worker, Process& process, Clock::time_point now);
-  void OnEnded(Worker& worker, bool succeeded, std::string ending, Clock::time_point now);
+  void OnEnded(Worker& worker, bool succeeded, const std::string& ending, Clock::time_point now);
 
   const Setup setup_;
-  const Layout layout_;
+  Layout layout_;
   const Janitor& janitor_;
+  Batcher& batcher_;
   std::vector<Worker> workers_;
-  uint64_t selection_revision_ = 0;
   bool halted_ = false;
   std::string failure_;
   std::optional<int> interrupted_by_;

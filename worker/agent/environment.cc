@@ -2,8 +2,8 @@
 
 #include <cstdlib>
 
+#include "common/variables.h"
 #include "worker/agent/janitor.h"
-#include "worker/ipc/messages.h"
 
 namespace muster::agent {
 
@@ -33,8 +33,9 @@ std::map<std::string, std::string> WorkerEnvironment(const v1::Directive& direct
       {"TORCHELASTIC_ERROR_FILE", ""},
       {"MUSTER_COORDS", layout.FormatCoordinates(rank)},
       {"MUSTER_JOB", agent.job_folder},
-      {ipc::kAgentVariable, agent.socket},
-      {ipc::kGenerationVariable, to_string(directive.generation())},
+      {kAgentVariable, agent.socket},
+      {kAgentProgramVariable, ""},  // It is no guest, even under `muster exec`.
+      {kGenerationVariable, to_string(directive.generation())},
       {kAgentIdVariable, agent.id},
   };
   const auto set_default = [&](const char* name, const char* value) {

@@ -4,7 +4,7 @@
 
 #include "control/flags.h"
 #include "control/log.h"
-#include "worker/agent/agent.h"
+#include "worker/agent/guest_agent.h"
 
 int main(int argc, char** argv) {
   using namespace muster;  // NOLINT(google-build-using-namespace)
@@ -18,6 +18,12 @@ int main(int argc, char** argv) {
   AddTimeoutFlag(app, job);
   AddAgentFlags(app, options);
   app.add_flag("--check", check_only, "Check the flags, the files and the GPUs, and join no job");
+  agent::GuestOptions guests;
+  CLI::Option* has_guests =
+      app.add_flag("--guests")
+          ->description("Another launcher starts the workers, as under `muster exec`");
+  app.add_option("--launcher-fd", guests.launcher_fd)->needs(has_guests)->group("");
+  app.add_option("--detach-at", guests.detach_at)->needs(has_guests)->group("");
   if (const std::optional<int> status = ParseFlags(app, argc, argv, &options.command)) {
     return *status;
   }
@@ -25,7 +31,11 @@ int main(int argc, char** argv) {
   InitLogging(kProgram);
   std::signal(SIGPIPE, SIG_IGN);
   if (check_only) return ReportOutcome(kProgram, agent::CheckAgent(job, options));
-  const agent::Outcome outcome = agent::RunAgent(job, options);
+  if (*has_guests && !options.command.empty()) {
+    return ReportOutcome(kProgram, absl::InvalidArgumentError("--guests takes no COMMAND"));
+  }
+  const agent::Outcome outcome =
+      *has_guests ? agent::RunGuestAgent(job, options, guests) : agent::RunAgent(job, options);
   const int status = ReportOutcome(kProgram, outcome.status);
   return status != kExitDone && outcome.signal != 0 ? 128 + outcome.signal : status;
 }

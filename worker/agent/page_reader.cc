@@ -15,14 +15,24 @@ void PageReader::Read(Clock::time_point now, v1::WorkerStatus& status, Batcher& 
     status.set_window_over(applied->window_over != 0);
   }
   status.set_lost_peer(page_->lost_peer.load() != 0);
+  status.set_observed(page_->observed.load() != 0);
   status.set_step(page_->step.load());
   LearnNames(batcher);
   page_->timings.Drain([&](const TimingRecord& record) {
-    batcher.AddTiming(rank_, OpOf(record.identity, batcher), record);
+    v1::Op op = OpOf(record.identity, batcher);
+    if (const int clock = static_cast<int>(record.clock); v1::TimeSource_IsValid(clock)) {
+      op.set_clock(static_cast<v1::TimeSource>(clock));
+    }
+    batcher.AddTiming(rank_, op, record);
     ++num_recorded_;
   });
   DropUpTo(page_->num_dropped.load(), batcher);
   ReadSteps(status, batcher);
+  page_->groups.Drain([&](const GroupRecord& record) {
+    const std::span runs(record.runs.data(), std::min<size_t>(record.num_runs, record.runs.size()));
+    if (const auto ranks = RanksIn(runs, kMaxWorldSize))
+      batcher.AddGroup(*ranks, Printable(record.hint.view()));
+  });
 
   const uint64_t latest = page_->num_notes.load() - 1;
   if (const std::optional<OpNote> note = page_->notes[latest % page_->notes.size()].Read()) {

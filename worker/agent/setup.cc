@@ -6,6 +6,7 @@
 #include "control/convert.h"
 #include "control/gpus.h"
 #include "control/network.h"
+#include "control/observer_variables.h"
 #include "control/process.h"
 
 namespace muster::agent {
@@ -63,16 +64,28 @@ absl::Status ChooseDevices(const AgentOptions& options, Setup& setup) {
 
 }  // namespace
 
-absl::StatusOr<Setup> Prepare(const AgentOptions& options) {
-  Setup setup;
+absl::StatusOr<v1::HostInfo> DescribeHost(const AgentOptions& options) {
   for (const std::string& text : {HostNameOf(options), options.location}) {
     MUSTER_RETURN_IF_ERROR(CheckLabel(text));
   }
-  setup.host.set_name(HostNameOf(options));
-  setup.host.set_location(options.location);
+  v1::HostInfo host;
+  host.set_name(HostNameOf(options));
+  host.set_location(options.location);
   if (!options.address.empty()) {
     MUSTER_ASSIGN_OR_RETURN(const auto addresses, Resolve(options.address));
-    setup.host.set_address(addresses.front());
+    host.set_address(addresses.front());
+  }
+  return host;
+}
+
+absl::StatusOr<Setup> Prepare(const AgentOptions& options) {
+  Setup setup;
+  MUSTER_ASSIGN_OR_RETURN(setup.host, DescribeHost(options));
+  if (options.observe) {
+    if (options.command.empty()) return absl::InvalidArgumentError("--observe needs a COMMAND");
+    MUSTER_ASSIGN_OR_RETURN(setup.variables, ObserverVariables(options.step_on));
+  } else if (options.step_on != "auto") {
+    return absl::InvalidArgumentError("--step-on needs --observe");
   }
   MUSTER_ASSIGN_OR_RETURN(setup.command, ChooseCommand(options));
   MUSTER_RETURN_IF_ERROR(ChooseDevices(options, setup));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -20,8 +21,12 @@ struct Setup {
   v1::HostInfo host;  // Its address is empty unless the user gave one, and it has no port yet.
   DeviceKind device = DeviceKind::kCpu;
   std::vector<std::string> command;
-  std::filesystem::path log_dir;  // Empty to share the agent's output.
+  std::map<std::string, std::string> variables;  // For the command, the same on every rank.
+  std::filesystem::path log_dir;                 // Empty to share the agent's output.
 };
+
+// All but its devices and its port.
+absl::StatusOr<v1::HostInfo> DescribeHost(const AgentOptions& options);
 
 // Checks all that can be checked before joining, so that a mistake here disturbs no job.
 absl::StatusOr<Setup> Prepare(const AgentOptions& options);

@@ -1,6 +1,7 @@
 #include "worker/agent/worker_port.h"
 
 #include "common/errors.h"
+#include "control/convert.h"
 
 namespace muster::agent {
 
@@ -10,46 +11,42 @@ std::vector<int> WorkerPort::descriptors() const {
   return descriptors;
 }
 
-void WorkerPort::Serve(Crew* crew, int64_t generation) {
+void WorkerPort::Serve(Reception& reception) {
   for (UniqueFd socket; (socket = ipc::Accept(listener_)).valid();) {
     callers_.push_back({std::move(socket)});
   }
-  callers_.remove_if([&](Caller& caller) { return Listen(caller, crew, generation); });
+  callers_.remove_if([&](Caller& caller) { return Listen(caller, reception); });
 }
 
-bool WorkerPort::Listen(Caller& caller, Crew* crew, int64_t generation) {
-  const auto refuse_if_stale = [&](int64_t theirs) {
-    if (crew == nullptr || theirs != generation) {
-      return Answer(caller,
-                    FailedPrecondition("this worker is of generation ", theirs,
-                                       ", which is not running; the job is in ", generation));
-    }
-    return !crew->failure().empty() &&
-           Answer(caller, Error(StatusCode::kAborted, "the job has failed: ", crew->failure()));
-  };
+bool WorkerPort::Listen(Caller& caller, Reception& reception) {
   const Result<ipc::Packet> packet = ipc::Receive(caller.socket, std::chrono::milliseconds(0));
   if (packet.status().code() == StatusCode::kDeadlineExceeded) {
-    return caller.request && refuse_if_stale(caller.request->generation());
+    const Status current =
+        caller.request ? reception.GenerationFor(caller.generation).status() : Status();
+    return !current.ok() && Answer(caller, current);
   }
   if (!packet.ok() || caller.request) return true;  // It has given up, or has spoken out of turn.
   const Result<ipc::Request> request = ipc::DecodeRequest(packet->bytes);
   if (!request.ok()) return Answer(caller, request.status());
-  return refuse_if_stale(request->generation) || Handle(caller, *request, *crew);
+  return Handle(caller, *request, reception);
 }
 
-bool WorkerPort::Handle(Caller& caller, const ipc::Request& request, Crew& crew) {
+bool WorkerPort::Handle(Caller& caller, const ipc::Request& request, Reception& reception) {
   if (request.verb == ipc::Verb::kAttach) {
-    const Result<Crew::Attachment> attachment = crew.Attach(request.local_rank);
-    if (!attachment.ok()) return Answer(caller, attachment.status());
-    return Answer(caller, ipc::EncodeWelcome(attachment->welcome), attachment->page_descriptor);
+    const Result<Admission> admission = reception.Attach(request, ipc::PeerOf(caller.socket));
+    if (!admission.ok()) return Answer(caller, admission.status());
+    return Answer(caller, ipc::EncodeWelcome(admission->welcome), admission->page_descriptor);
   }
+  const Result<int64_t> generation =
+      reception.GenerationFor(caller.generation = request.generation);
+  if (!generation.ok()) return Answer(caller, generation.status());
   // The daemon would end the whole stream over a bad key.
   if (const absl::Status valid = CheckLabel(request.key); !valid.ok()) {
     return Answer(caller, InvalidArgument("the key ", valid.message()));
   }
   v1::StoreRequest& forwarded = caller.request.emplace();
   forwarded.set_id(++last_request_id_);
-  forwarded.set_generation(request.generation);
+  forwarded.set_generation(*generation);
   forwarded.set_key(request.key);
   if (request.verb == ipc::Verb::kSet) forwarded.set_value(request.value);
   return false;

@@ -1,12 +1,28 @@
 #pragma once
 
 #include <list>
+#include <optional>
 #include <vector>
 
-#include "worker/agent/crew.h"
+#include "muster/v1/agent.pb.h"
+#include "worker/ipc/messages.h"
 #include "worker/ipc/socket.h"
 
 namespace muster::agent {
+
+struct Admission {
+  ipc::Welcome welcome;
+  int page_descriptor;
+};
+
+// Whoever knows the workers that may call.
+class Reception {
+ public:
+  virtual ~Reception() = default;
+  virtual Result<Admission> Attach(const ipc::Request& request, pid_t caller) = 0;
+  // The generation whose keys a caller may use. Fails if its own is over.
+  virtual Result<int64_t> GenerationFor(int64_t theirs) const = 0;
+};
 
 // The socket at which workers attach, and through which they reach the daemon's key-value store.
 // Nothing here blocks.
@@ -17,8 +33,8 @@ class WorkerPort {
   // Serve has work to do when one of these is readable.
   std::vector<int> descriptors() const;
 
-  // Answers what it can, and refuses callers from other generations. `crew` may be null.
-  void Serve(Crew* crew, int64_t generation);
+  // Answers what it can, and refuses callers from other generations.
+  void Serve(Reception& reception);
 
   // The store requests that have yet to be sent on the current stream.
   std::vector<v1::StoreRequest> TakeRequests();
@@ -29,12 +45,13 @@ class WorkerPort {
   struct Caller {
     UniqueFd socket;
     std::optional<v1::StoreRequest> request;  // Absent until it has been read.
+    int64_t generation = 0;                   // As it has said.
     bool sent = false;
   };
 
   // These return whether they are done with the caller.
-  bool Listen(Caller& caller, Crew* crew, int64_t generation);
-  bool Handle(Caller& caller, const ipc::Request& request, Crew& crew);
+  bool Listen(Caller& caller, Reception& reception);
+  bool Handle(Caller& caller, const ipc::Request& request, Reception& reception);
   static bool Answer(const Caller& caller, const Result<std::string>& reply, int descriptor = -1);
 
   UniqueFd listener_;

@@ -7,6 +7,7 @@
 #include "worker/comm/communicator.h"
 #include "worker/comm/deadline.h"
 #include "worker/comm/nccl_api.h"
+#include "worker/comm/nccl_name.h"
 #include "worker/comm/nccl_release.h"
 
 namespace muster::internal {
@@ -61,7 +62,7 @@ class NcclCommunicator final : public Communicator {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
 #if NCCL_VERSION_CODE >= NCCL_VERSION(2, 27, 3)
-    config.commName = membership_.name.c_str();  // NCCL keeps the pointer.
+    config.commName = name_.c_str();  // NCCL keeps the pointer.
 #endif
     const auto init = [&] {
       return api_->ncclCommInitRankConfig(&comm_, membership_.size(), id, membership_.rank,
@@ -180,6 +181,7 @@ class NcclCommunicator final : public Communicator {
   }
 
   const Membership membership_;
+  const std::string name_ = StrCat(kOwnCommunicatorPrefix, membership_.name);
   const int device_index_;
   const NcclApi* api_ = nullptr;
   ncclComm_t comm_ = nullptr;  // Guarded by nccl_mutex. Null before Connect and after an abort.

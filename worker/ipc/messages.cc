@@ -51,7 +51,7 @@ class Reader {
 
 std::string EncodeRequest(const Request& request) {
   return Encode(kPageVersion, static_cast<int>(request.verb), request.generation,
-                request.local_rank, request.key, request.value);
+                request.local_rank, request.key, request.value, request.rank, request.world);
 }
 
 Result<Request> DecodeRequest(std::string_view bytes) {
@@ -61,7 +61,8 @@ Result<Request> DecodeRequest(std::string_view bytes) {
                               " of the agent's protocol, and ", "muster-worker version ",
                               kPageVersion, "; use one release for both");
   }
-  Request request{in.Number(Verb::kGet), in.Number(INT64_MAX), in.Number(), in.Text(), in.Text()};
+  Request request{in.Number(Verb::kGet), in.Number(INT64_MAX), in.Number(), in.Text(), in.Text(),
+                  in.Number(),           in.Number()};
   MUSTER_RETURN_IF_ERROR(in.Finish());
   return request;
 }
@@ -84,7 +85,8 @@ std::string EncodeWelcome(const Welcome& welcome) {
   const LayoutSpec& layout = welcome.layout;
   return Encode(layout.world, layout.tp, layout.cp, layout.pp, layout.ep,
                 layout.etp.value_or(layout.tp), layout.order, welcome.rank,
-                static_cast<int>(welcome.device), welcome.device_index, welcome.address);
+                static_cast<int>(welcome.device), welcome.device_index, welcome.address,
+                welcome.generation, welcome.is_guest, welcome.expects_placement);
 }
 
 Result<Welcome> DecodeWelcome(std::string_view bytes) {
@@ -94,7 +96,10 @@ Result<Welcome> DecodeWelcome(std::string_view bytes) {
       in.Number(),
       in.Number(DeviceKind::kCuda),
       in.Number(),
-      in.Text()};
+      in.Text(),
+      in.Number(INT64_MAX),
+      in.Number(true),
+      in.Number(true)};
   MUSTER_RETURN_IF_ERROR(in.Finish());
   return welcome;
 }

@@ -11,9 +11,6 @@
 
 namespace muster::ipc {
 
-inline constexpr char kAgentVariable[] = "MUSTER_AGENT";
-inline constexpr char kGenerationVariable[] = "MUSTER_GENERATION";
-
 enum class Verb {
   kAttach,  // Replied to with a Welcome and the page's descriptor.
   kSet,     // Replied to once the daemon has stored the value.
@@ -26,6 +23,9 @@ struct Request {
   int local_rank = 0;
   std::string key;
   std::string value;
+  // What a guest's launcher has told it. The world is 0 for any other worker.
+  int rank = 0;
+  int world = 0;
 };
 
 struct Welcome {
@@ -33,7 +33,12 @@ struct Welcome {
   int rank = 0;
   DeviceKind device = DeviceKind::kCpu;
   int device_index = 0;
-  std::string address;  // Where other hosts reach this one.
+  std::string address;     // Where other hosts reach this one.
+  int64_t generation = 0;  // For a guest's later requests.
+  // A guest has only its rank from here. It picks its own device, and gets a Placement on its page
+  // when the daemon has answered.
+  bool is_guest = false;
+  bool expects_placement = false;  // The daemon can be reached.
 };
 
 std::string EncodeRequest(const Request& request);

@@ -60,6 +60,13 @@ UniqueFd Accept(const UniqueFd& listener) {
   return UniqueFd(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
 }
 
+pid_t PeerOf(const UniqueFd& socket) {
+  ucred peer = {};
+  socklen_t size = sizeof(peer);
+  getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size);
+  return peer.pid;
+}
+
 Result<UniqueFd> Connect(const std::string& path, std::chrono::seconds timeout) {
   MUSTER_ASSIGN_OR_RETURN(const sockaddr_un address, AddressOf(path));
   UniqueFd connection(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0));

@@ -22,6 +22,8 @@ struct Packet {
 Result<UniqueFd> Listen(const std::string& path);
 // Invalid if nobody is waiting.
 UniqueFd Accept(const UniqueFd& listener);
+// The process that connected, or 0 if it is in a namespace that this one cannot see.
+pid_t PeerOf(const UniqueFd& socket);
 Result<UniqueFd> Connect(const std::string& path, std::chrono::seconds timeout);
 
 // Never blocks.

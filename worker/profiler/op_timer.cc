@@ -11,17 +11,19 @@ void Region::End() { op_->timer->End(*op_); }
 namespace internal {
 
 Region OpTimer::Begin(const TimingRecord& record, Stream stream) {
-  page_.num_selected.fetch_add(1, std::memory_order_relaxed);
   std::unique_lock lock(mutex_);
   TimedOp* op = Acquire();
   lock.unlock();
   if (op == nullptr) {
-    page_.num_dropped.fetch_add(1, std::memory_order_relaxed);
+    recorder_.Drop();
     return {};
   }
   op->stream = stream;
   op->record = record;
+  op->record.clock = device_.is_async() ? TimeSource::kCudaEvents : TimeSource::kHost;
+  op->range = recorder_.tools().BeginRange(record.identity, record.step, record.bytes);
   if (device_.MakeCurrent().ok() && op->start->Record(stream).ok()) return Region(op);
+  recorder_.tools().EndRange(op->range);
   lock.lock();
   Release(*op, /*recorded=*/false);
   return {};
@@ -30,6 +32,7 @@ Region OpTimer::Begin(const TimingRecord& record, Stream stream) {
 void OpTimer::End(TimedOp& op) {
   // A capture may have begun inside the region, and a captured event never gets a time.
   const bool ended = !device_.IsCapturing(op.stream) && op.end->Record(op.stream).ok();
+  recorder_.tools().EndRange(op.range);
   const std::lock_guard lock(mutex_);
   if (!ended) {
     Release(op, /*recorded=*/false);
@@ -70,13 +73,16 @@ bool OpTimer::TryPublish(TimedOp& op) {
   const Result<bool> done = op.end->IsDone();
   if (done.ok() && !*done) return false;
   const Result<uint64_t> duration_ns = op.end->NanosecondsSince(*op.start);
-  if (duration_ns.ok()) op.record.duration_ns = *duration_ns;
-  Release(op, duration_ns.ok() && page_.timings.Push(op.record));
+  if (duration_ns.ok()) {
+    op.record.duration_ns = *duration_ns;
+    recorder_.Publish(op.record);
+  }
+  Release(op, duration_ns.ok());
   return true;
 }
 
 void OpTimer::Release(TimedOp& op, bool recorded) {
-  if (!recorded) page_.num_dropped.fetch_add(1, std::memory_order_relaxed);
+  if (!recorded) recorder_.Drop();
   idle_.push_back(&op);
 }
 

@@ -6,8 +6,8 @@
 
 #include <muster/region.h>
 
-#include "common/page.h"
 #include "worker/device/device.h"
+#include "worker/profiler/recorder.h"
 
 namespace muster::internal {
 
@@ -19,6 +19,7 @@ struct TimedOp {
   std::unique_ptr<Event> end;
   Stream stream;
   TimingRecord record;
+  OutsideTools::Range range;
 };
 
 // Brackets selected ops with pooled events, and puts their timings on the page once the device has
@@ -26,7 +27,7 @@ struct TimedOp {
 // Thread-safe.
 class OpTimer {
  public:
-  OpTimer(Page& page, Device& device) : page_(page), device_(device) {}
+  OpTimer(Recorder& recorder, Device& device) : recorder_(recorder), device_(device) {}
 
   Region Begin(const TimingRecord& record, Stream stream);
   void End(TimedOp& op);
@@ -44,7 +45,7 @@ class OpTimer {
   bool TryPublish(TimedOp& op);
   void Release(TimedOp& op, bool recorded);
 
-  Page& page_;
+  Recorder& recorder_;
   Device& device_;
   // Never held while queuing work, which blocks once a hung device's queue is full.
   std::mutex mutex_;

@@ -22,6 +22,10 @@ class SelectionGate {
            listed_[identity.label].load(std::memory_order_relaxed);
   }
 
+  // Whether this step is in the window, and is one that is sampled.
+  bool is_open() const { return mode_.load(std::memory_order_relaxed) != Mode::kNothing; }
+  const Selection& selection() const { return selection_; }
+
   // Learns the name that has the next id.
   void AddName(std::string_view name);
 

@@ -9,13 +9,13 @@ constexpr uint32_t kNoLoss = kernels::ClaimReplayedLoss::kNoLoss;
 
 }  // namespace
 
-Result<std::unique_ptr<StepClock>> StepClock::Create(Page& page, Device& device) {
+Result<std::unique_ptr<StepClock>> StepClock::Create(Recorder& recorder, Device& device) {
   MUSTER_ASSIGN_OR_RETURN(Buffer losses, device.AllocatePinned((kSlots + 1) * sizeof(float)));
-  return std::make_unique<StepClock>(page, device, std::move(losses));
+  return std::make_unique<StepClock>(recorder, device, std::move(losses));
 }
 
-StepClock::StepClock(Page& page, Device& device, Buffer losses)
-    : page_(page), device_(device), losses_(std::move(losses)) {
+StepClock::StepClock(Recorder& recorder, Device& device, Buffer losses)
+    : recorder_(recorder), device_(device), losses_(std::move(losses)) {
   for (uint64_t position = 0; position < kSlots; ++position) ClearLoss(position);
   *ReplayedLoss() = std::bit_cast<float>(kNoLoss);
 }
@@ -71,7 +71,7 @@ Result<bool> StepClock::Collect(Clock::time_point now, std::chrono::milliseconds
   } else if (!waiting_since_) {
     waiting_since_ = now;
   } else if (now - *waiting_since_ > timeout) {
-    const int64_t step = finished ? page_.step.load() : slots_[oldest_ % kSlots].record.step;
+    const int64_t step = finished ? recorder_.step() : slots_[oldest_ % kSlots].record.step;
     return TimedOut(StrCat("the GPU's work for step ", step), timeout);
   }
   return finished;
@@ -94,7 +94,7 @@ void StepClock::PublishOldest() {
   const std::optional<float> loss = ReadLoss(oldest_);
   record.loss = loss.value_or(0);
   record.has_loss = static_cast<uint8_t>(loss.has_value());
-  page_.steps.Push(record);
+  recorder_.Publish(record);
   ClearLoss(oldest_);
   ++oldest_;
 }

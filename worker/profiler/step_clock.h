@@ -4,17 +4,17 @@
 #include <mutex>
 #include <optional>
 
-#include "common/page.h"
 #include "worker/comm/deadline.h"
 #include "worker/device/device.h"
+#include "worker/profiler/recorder.h"
 
 namespace muster::internal {
 
 // Puts each step's time and loss on the page once the device has finished the step. Thread-safe.
 class StepClock {
  public:
-  static Result<std::unique_ptr<StepClock>> Create(Page& page, Device& device);
-  StepClock(Page& page, Device& device, Buffer losses);
+  static Result<std::unique_ptr<StepClock>> Create(Recorder& recorder, Device& device);
+  StepClock(Recorder& recorder, Device& device, Buffer losses);
 
   // Leaves set-up out of the first step's time.
   void Start(Clock::time_point now);
@@ -41,7 +41,7 @@ class StepClock {
   void ClearLoss(uint64_t position);
   void PublishOldest();
 
-  Page& page_;
+  Recorder& recorder_;
   Device& device_;
 
   // A ring. Steps from oldest_ up to current_ have ended on the host, but not yet on the device.

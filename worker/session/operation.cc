@@ -66,7 +66,7 @@ Operation Operation::Beside(Overlap& overlap) const {
 
 Region Operation::Begin(Op op, uint64_t bytes, NameId label) const {
   if (profiler() == nullptr || is_capturing_) return {};
-  return profiler()->Begin(group_->Identify(Profiler::IdOf(op), label), group_->NextSequence(),
+  return profiler()->Begin(group_->Identify(Recorder::IdOf(op), label), group_->NextSequence(),
                            bytes, call_.profile, stream());
 }
 

@@ -32,15 +32,16 @@ Result<std::chrono::milliseconds> OpTimeoutFromEnvironment() {
 }  // namespace
 
 Result<std::shared_ptr<Runtime>> Runtime::Create(DeviceKind kind, int device_index,
-                                                 std::optional<ipc::SharedPage> page) {
+                                                 std::shared_ptr<Attachment> attachment) {
   MUSTER_ASSIGN_OR_RETURN(const auto op_timeout, OpTimeoutFromEnvironment());
   MUSTER_ASSIGN_OR_RETURN(auto device, Device::Open(kind, device_index));
   MUSTER_ASSIGN_OR_RETURN(Buffer flags, device->AllocatePinned(sizeof(kernels::FaultFlags)));
   auto runtime = MakeProcessBound<Runtime>(std::move(device), std::move(flags), op_timeout);
-  if (page) {
-    MUSTER_ASSIGN_OR_RETURN(auto steps, StepClock::Create(**page, runtime->device()));
-    runtime->profiler_ = std::make_unique<Profiler>(**page, runtime->device(), std::move(steps));
-    runtime->page_ = std::move(page);
+  if (attachment != nullptr) {
+    Recorder& recorder = attachment->recorder();
+    MUSTER_ASSIGN_OR_RETURN(auto steps, StepClock::Create(recorder, runtime->device()));
+    runtime->profiler_ = std::make_unique<Profiler>(recorder, runtime->device(), std::move(steps));
+    runtime->attachment_ = std::move(attachment);
   }
   runtime->background_ = std::jthread(
       [self = runtime.get()](const std::stop_token& stop) { self->RunInBackground(stop); });
@@ -48,9 +49,11 @@ Result<std::shared_ptr<Runtime>> Runtime::Create(DeviceKind kind, int device_ind
 }
 
 Runtime::~Runtime() {
-  if (page_) Flush();
+  if (attachment_) Flush();
   background_ = {};  // Stops and joins it.
-  if (page_) (*page_)->heartbeat.store(0);
+  if (!attachment_) return;
+  attachment_->page().heartbeat.store(0);
+  if (attachment_->page().observed == 0) attachment_->recorder().ReleaseTools();
 }
 
 void Runtime::Watch(const std::shared_ptr<Communicator>& communicator) {
@@ -59,8 +62,8 @@ void Runtime::Watch(const std::shared_ptr<Communicator>& communicator) {
 }
 
 Status Runtime::Explain(const Status& error) const {
-  if (error.code() != StatusCode::kUnavailable || !page_) return error;
-  const bool has_waited = (*page_)->lost_peer.exchange(1) != 0;
+  if (error.code() != StatusCode::kUnavailable || !attachment_) return error;
+  const bool has_waited = attachment_->page().lost_peer.exchange(1) != 0;
   for (Deadline deadline(kCauseWait); !has_waited && JobFailure().ok() && deadline.Pause();) {
   }
   MUSTER_RETURN_IF_ERROR(JobFailure());
@@ -100,7 +103,8 @@ void Runtime::Flush() {
 }
 
 Status Runtime::JobFailure() const {
-  const std::optional<FailureText> text = page_ ? (*page_)->failure.Read() : std::nullopt;
+  const std::optional<FailureText> text =
+      attachment_ ? attachment_->page().failure.Read() : std::nullopt;
   return text ? Error(StatusCode::kAborted, "the job has failed: ", text->view()) : Status();
 }
 
@@ -116,7 +120,7 @@ void Runtime::RunInBackground(const std::stop_token& stop) {
   std::unique_lock lock(mutex);
   std::condition_variable_any sleeper;
   do {
-    if (page_) (*page_)->heartbeat.fetch_add(1, std::memory_order_relaxed);
+    if (attachment_) attachment_->recorder().Poll(Clock::now());
     Tend();
   } while (!sleeper.wait_for(lock, stop, kBeatInterval, [&] { return stop.stop_requested(); }));
 }
@@ -135,7 +139,7 @@ void Runtime::Tend() {
     std::ignore = communicator->Abort(failure());
   }
   // What the device finishes after an abort has no true time and no true loss.
-  if (page_ && failure().ok()) failure_.Set(profiler_->Poll(op_timeout_));
+  if (attachment_ && failure().ok()) failure_.Set(profiler_->Poll(op_timeout_));
 }
 
 }  // namespace muster::internal

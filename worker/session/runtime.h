@@ -5,9 +5,9 @@
 #include <thread>
 #include <vector>
 
+#include "worker/attach/attachment.h"
 #include "worker/device/device.h"
 #include "worker/ep/fault_inbox.h"
-#include "worker/ipc/shared_page.h"
 #include "worker/profiler/profiler.h"
 
 namespace muster::internal {
@@ -18,7 +18,7 @@ namespace muster::internal {
 class Runtime {
  public:
   static Result<std::shared_ptr<Runtime>> Create(DeviceKind kind, int device_index,
-                                                 std::optional<ipc::SharedPage> page);
+                                                 std::shared_ptr<Attachment> attachment);
   Runtime(std::unique_ptr<Device> device, Buffer fault_flags, std::chrono::milliseconds op_timeout)
       : device_(std::move(device)), faults_(std::move(fault_flags)), op_timeout_(op_timeout) {}
   ~Runtime();
@@ -53,7 +53,7 @@ class Runtime {
   std::unique_ptr<Device> device_;
   FaultInbox faults_;
   std::chrono::milliseconds op_timeout_;
-  std::optional<ipc::SharedPage> page_;
+  std::shared_ptr<Attachment> attachment_;  // Null outside a job.
   std::unique_ptr<Profiler> profiler_;
   FirstError failure_;
 

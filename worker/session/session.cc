@@ -2,12 +2,44 @@
 
 #include <muster/session.h>
 
-#include "worker/session/agent_client.h"
+#include "common/cuda_driver.h"
 #include "worker/session/group_state.h"
 
 namespace muster {
 
 using internal::AgentClient;
+using internal::Attachment;
+
+namespace {
+
+constexpr std::chrono::seconds kAttachTimeout(60);
+
+// A guest takes the GPU of its local rank, or the only one that it has been shown.
+Status ChooseGuestDevice(int local_rank, ipc::Welcome& welcome) {
+  const CudaDriver* driver = welcome.device == DeviceKind::kCuda ? CudaDriver::Load() : nullptr;
+  MUSTER_ASSIGN_OR_RETURN(const int count, driver != nullptr ? driver->CountGpus() : 0);
+  welcome.device = count > 0 ? DeviceKind::kCuda : DeviceKind::kCpu;
+  welcome.device_index = count > 1 ? local_rank : 0;
+  if (welcome.device_index == 0 || welcome.device_index < count) return {};
+  return InvalidArgument("local rank ", local_rank, " has no GPU among the ", count, " visible");
+}
+
+// The welcome, with what a guest's lacks.
+Result<ipc::Welcome> CompleteWelcome(Attachment& attachment) {
+  ipc::Welcome welcome = attachment.welcome();
+  if (!welcome.is_guest) return welcome;
+  MUSTER_ASSIGN_OR_RETURN(const Placement placement, attachment.AwaitPlacement(kAttachTimeout));
+  // What this rank has found may not be back from the daemon yet.
+  const auto found =
+      placement.layout_is_open != 0 ? attachment.page().found_layout.Read() : std::nullopt;
+  welcome.layout = found.value_or(placement.layout).spec();
+  welcome.address = placement.address.view();
+  MUSTER_RETURN_IF_ERROR(ChooseGuestDevice(attachment.contact().local_rank, welcome));
+  if (welcome.device == DeviceKind::kCuda) attachment.NoteGpu(welcome.device_index);
+  return welcome;
+}
+
+}  // namespace
 
 struct Session::State {
   // Has its own lock, so that threads can connect different groups at once.
@@ -49,20 +81,19 @@ struct Session::State {
 };
 
 Result<Session> Session::Init(const SessionOptions& options) {
-  MUSTER_ASSIGN_OR_RETURN(AgentContact contact, options.agent
-                                                    ? Result<AgentContact>(*options.agent)
-                                                    : AgentClient::ContactFromEnvironment());
   for (const std::string& name : options.groups) {
     MUSTER_RETURN_IF_ERROR(GroupAxes::Parse(name).status());
   }
-  AgentClient agent(std::move(contact));
-  MUSTER_ASSIGN_OR_RETURN(AgentClient::Attachment attachment, agent.Attach());
-  const ipc::Welcome& welcome = attachment.welcome;
+  MUSTER_ASSIGN_OR_RETURN(
+      const std::shared_ptr<Attachment> attachment,
+      options.agent ? Attachment::Open(*options.agent, {}, kAttachTimeout)
+                    : Attachment::OfProcess(internal::ClaimFromEnvironment(), kAttachTimeout));
+  MUSTER_ASSIGN_OR_RETURN(const ipc::Welcome welcome, CompleteWelcome(*attachment));
+  MUSTER_RETURN_IF_ERROR(attachment->OpenSession());
   MUSTER_ASSIGN_OR_RETURN(Layout layout, Layout::Create(welcome.layout));
   MUSTER_ASSIGN_OR_RETURN(
-      auto runtime,
-      internal::Runtime::Create(welcome.device, welcome.device_index, std::move(attachment.page)));
-  agent.set_timeout(runtime->op_timeout());
+      auto runtime, internal::Runtime::Create(welcome.device, welcome.device_index, attachment));
+  AgentClient agent(attachment->contact(), runtime->op_timeout());
 
   Session session(std::unique_ptr<State>(
       new State{std::move(agent), welcome, std::move(layout), std::move(runtime)}));
@@ -149,7 +180,7 @@ Region Session::Timed(const RegionKind& kind, uint64_t bytes, const CallOptions&
                        call.stream);
 }
 
-Status Session::Step(Stream stream) { return StepTo(step() + 1, stream); }
+Status Session::Step(Stream stream) { return StepTo(state_->profiler.next_step(), stream); }
 
 Status Session::StepTo(int64_t completed_steps, Stream stream) {
   if (completed_steps < 0) {

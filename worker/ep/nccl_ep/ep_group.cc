@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/capture.h"
 #include "worker/comm/nccl_api.h"
+#include "worker/comm/nccl_name.h"
 #include "worker/comm/nccl_release.h"
 #include "worker/ep/nccl_ep/requirements.h"
 #include "worker/session/process_bound.h"
@@ -134,6 +135,9 @@ Status EpGroup::Connect(const Operation& op) {
   MUSTER_ASSIGN_OR_RETURN(const auto ids, op.GatherToHost(own, "ExpertParallel::Create"));
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 1;
+#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 27, 3)
+  config.commName = kOwnCommunicatorPrefix.data();
+#endif
   return Call("ncclCommInitRankConfig", [&] {
     return Nccl().ncclCommInitRankConfig(&comm_, membership.size(), ids[0], membership.rank,
                                          &config);

@@ -7,20 +7,23 @@
 #include "common/unique_fd.h"
 #include "control/job_folder.h"
 
-namespace muster::agent {
+namespace muster {
 
 // The place on this machine for one agent's socket. It is private to the user, and its path is
 // short enough for a socket whatever the job's folder is called. Removed when this goes.
 class HostDirectory {
  public:
-  // AlreadyExists if this machine has an agent with the same job and host name.
-  static absl::StatusOr<HostDirectory> Claim(const JobFolder& folder, const std::string& host);
+  static std::filesystem::path PathFor(const JobFolder& folder, const std::string& host);
+  static std::string SocketIn(const std::filesystem::path& path) { return path / "agent.sock"; }
+
+  // AlreadyExists if another agent has it.
+  static absl::StatusOr<HostDirectory> Claim(std::filesystem::path path, const std::string& host);
 
   HostDirectory(HostDirectory&&) = default;
   ~HostDirectory();
 
   const std::filesystem::path& path() const { return path_; }
-  std::string socket() const { return path_ / "agent.sock"; }
+  std::string socket() const { return SocketIn(path_); }
 
  private:
   HostDirectory(std::filesystem::path path, UniqueFd lock)
@@ -30,4 +33,4 @@ class HostDirectory {
   UniqueFd lock_;
 };
 
-}  // namespace muster::agent
+}  // namespace muster

@@ -1,23 +1,24 @@
-#include "worker/agent/host_directory.h"
+#include "control/host_directory.h"
 
 #include <sys/stat.h>
 
 #include "common/text.h"
 #include "control/convert.h"
 
-namespace muster::agent {
+namespace muster {
 
 namespace fs = std::filesystem;
 
-absl::StatusOr<HostDirectory> HostDirectory::Claim(const JobFolder& folder,
-                                                   const std::string& host) {
+fs::path HostDirectory::PathFor(const JobFolder& folder, const std::string& host) {
   std::error_code ignored;
   const size_t key = std::hash<std::string>()(
       StrCat(fs::weakly_canonical(folder.path(), ignored).string(), "\n", host));
   // Not TMPDIR, which clusters often put on a shared file system.
   const fs::path root = access("/tmp", W_OK) == 0 ? "/tmp" : "/dev/shm";
-  fs::path path = root / StrCat("muster-", geteuid(), "-", std::hex, key);
+  return root / StrCat("muster-", geteuid(), "-", std::hex, key);
+}
 
+absl::StatusOr<HostDirectory> HostDirectory::Claim(fs::path path, const std::string& host) {
   struct stat found = {};
   if ((mkdir(path.c_str(), 0700) != 0 && errno != EEXIST) || lstat(path.c_str(), &found) != 0) {
     return ErrnoError(StrCat("cannot make ", path.string()));
@@ -39,4 +40,4 @@ HostDirectory::~HostDirectory() {
   if (lock_.valid()) fs::remove_all(path_, ignored);
 }
 
-}  // namespace muster::agent
+}  // namespace muster

@@ -12,29 +12,28 @@ namespace muster::internal {
 // cannot get in each other's way.
 class AgentClient final : public Store {
  public:
-  struct Attachment {
+  struct Answer {
     ipc::Welcome welcome;
     ipc::SharedPage page;
   };
 
-  static Result<AgentContact> ContactFromEnvironment();
-  explicit AgentClient(AgentContact contact) : contact_(std::move(contact)) {}
+  // `timeout` is how long Attach waits for the agent, and Set for a daemon that is away.
+  AgentClient(AgentContact contact, std::chrono::milliseconds timeout)
+      : contact_(std::move(contact)), timeout_(timeout) {}
 
   const AgentContact& contact() const { return contact_; }
-  // How long Set waits for a daemon that is away.
-  void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
 
-  Result<Attachment> Attach();
+  // Only a guest has a `world`.
+  Result<Answer> Attach(int rank, int world) const;
   Status Set(const std::string& key, const std::string& value) override;
   Result<std::string> Get(const std::string& key, std::chrono::milliseconds timeout) override;
 
  private:
   // The reply's value is in the packet's bytes.
-  Result<ipc::Packet> Ask(ipc::Verb verb, const std::string& key, const std::string& value,
-                          std::chrono::milliseconds timeout) const;
+  Result<ipc::Packet> Ask(ipc::Request request, std::chrono::milliseconds timeout) const;
 
   AgentContact contact_;
-  std::chrono::milliseconds timeout_ = std::chrono::seconds(60);
+  std::chrono::milliseconds timeout_;
 };
 
 }  // namespace muster::internal

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "client/exec/exec.h"
+#include "client/exec/launch_shape.h"
+#include "client/exec/signal_relay.h"
+#include "control/job_folder.h"
+
+namespace muster::cli {
+
+// What runs beside a launcher: this host's agent and, on the first node, the daemon. Another task
+// of the same job may have either. They write to logs in the job's folder, and not to the job's
+// output.
+class Companions {
+ public:
+  static absl::StatusOr<std::unique_ptr<Companions>> Start(const ExecRequest& request,
+                                                           SignalRelay& signals);
+
+  // For the launcher's environment.
+  const std::map<std::string, std::string>& variables() const { return variables_; }
+
+  // What has become of one that has ended too early, once. Otherwise "".
+  std::string LookForLoss();
+  // Has the launcher's end recorded, with its `failure` if any, and waits a few seconds at most for
+  // the last reports. Returns what the user should be warned of, or "".
+  std::string Finish(const std::string& failure);
+
+ private:
+  Companions(const ExecRequest& request, SignalRelay& signals);
+
+  absl::Status StartAgent();
+  absl::Status StartDaemon();
+  absl::Status AwaitDaemon();
+  // Waits for it until `deadline` or a signal, and then ends it.
+  std::optional<int> Dismiss(Process& process, absl::Time deadline);
+
+  const ExecRequest& request_;
+  SignalRelay& signals_;
+  const JobFolder folder_;
+  const std::string host_;
+  const LaunchShape shape_;
+  std::map<std::string, std::string> variables_;
+
+  std::optional<Process> daemon_;
+  std::optional<Process> agent_;
+  UniqueFd line_;  // To the agent.
+  bool has_lost_agent_ = false;
+};
+
+}  // namespace muster::cli

@@ -1,0 +1,29 @@
+"""Observes a trainer that knows nothing of Muster.
+
+This part only tells libmuster of groups, steps and the layout. Collectives never pass through it.
+It needs nothing but the standard library, and imports no framework that the trainer has not.
+"""
+
+import os
+
+from muster_observer import frameworks, groups
+from muster_observer.hooks import warn_once
+from muster_observer.steps import SOURCES, Steps
+
+_steps: "Steps | None" = None
+
+
+def install(step_on: "str | None" = None) -> None:
+    """Hooks PyTorch and the frameworks, now or as they are imported. It may be called again."""
+    global _steps
+    if step_on is None and _steps is not None:
+        return
+    source = step_on or os.environ.get("MUSTER_STEP_ON") or "auto"
+    if source not in ("auto", "none", *SOURCES):
+        warn_once(f"MUSTER_STEP_ON is {source!r}, which is taken as 'auto'")
+        source = "auto"
+    if _steps is None:
+        _steps = Steps(source)
+        groups.install()
+        frameworks.install(_steps)
+    _steps.only = source

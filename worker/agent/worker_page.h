@@ -1,0 +1,49 @@
+#pragma once
+
+#include "worker/agent/page_reader.h"
+#include "worker/ipc/shared_page.h"
+
+namespace muster::agent {
+
+// The agent's end of one worker's page: what it has put there, and what it has read.
+class WorkerPage {
+ public:
+  static absl::StatusOr<WorkerPage> Create(int rank);
+
+  int rank() const { return rank_; }
+  const Page& operator*() const { return *page_; }
+  int descriptor() const { return page_.descriptor(); }
+  v1::WorkerStatus& status() { return status_; }
+  const v1::WorkerStatus& status() const { return status_; }
+  bool has_ended() const { return !status_.ending().empty(); }
+
+  // Writes what has changed of the selection and the placement. The directive has an assignment,
+  // in which this worker is at `index`.
+  void Direct(const v1::Directive& directive, int index, const std::string& address);
+  void TellFailure(const std::string& failure) { page_->failure.Write(FailureText::From(failure)); }
+
+  // Moves what is new into `batcher`. Returns whether the daemon should hear at once.
+  bool Read(Clock::time_point now, Batcher& batcher);
+  // After the last Read.
+  void End(bool is_dead, const std::string& ending, Batcher& batcher);
+
+  // A selection is acknowledged only `with_timings`, those made before it: so a user who has waited
+  // for `profile off` has them all.
+  void AddTo(v1::Report& report, bool with_timings);
+
+ private:
+  WorkerPage(int rank, ipc::SharedPage page)
+      : rank_(rank), page_(std::move(page)), reader_(*page_, rank) {}
+
+  int rank_;
+  ipc::SharedPage page_;
+  PageReader reader_;
+  v1::WorkerStatus status_;
+  std::pair<uint64_t, bool> selection_ = {};  // Its revision, and whether it selects this worker.
+  std::string placed_layout_;
+  uint64_t found_version_ = 0;
+  std::optional<v1::Layout> found_layout_;
+  std::pair<uint64_t, int64_t> acknowledged_ = {};  // The applied revision and step.
+};
+
+}  // namespace muster::agent

@@ -1,0 +1,159 @@
+#include "worker/observer/observer.h"
+
+#include <algorithm>
+#include <csignal>
+#include <utility>
+
+#include "common/cuda_driver.h"
+
+namespace muster::internal {
+namespace {
+
+constexpr std::chrono::seconds kAgentPatience(5);
+constexpr std::chrono::seconds kDaemonPatience(2);
+constexpr std::chrono::seconds kExitPatience(1);
+constexpr std::chrono::milliseconds kCollectInterval(10);
+
+void ReportGroup(Page& page, const std::vector<int>& members, std::string_view hint) {
+  const std::vector<RankRun> runs = RunsOf(members);
+  if (runs.size() > GroupRecord::kMaxRuns) return;
+  GroupRecord record = {FixedText<16>::From(hint), static_cast<uint32_t>(runs.size())};
+  std::ranges::copy(runs, record.runs.begin());
+  page.groups.Push(record);
+}
+
+}  // namespace
+
+Result<Observer*> Observer::Start(const std::optional<RankClaim>& claim) {
+  static std::atomic<bool> is_forked = false;
+  if (is_forked) return Error(StatusCode::kCancelled, "this process was forked from a rank");
+  static std::mutex mutex;
+  static auto& failure = *new Status;  // A second try would hold the trainer up again.
+  const std::lock_guard lock(mutex);
+  if (Current() != nullptr) return Current();
+  if (tried.exchange(true)) return failure;
+  Result<std::shared_ptr<Attachment>> attachment = Attachment::OfProcess(claim, kAgentPatience);
+  if (!attachment.ok()) return failure = attachment.status();
+  // So that a selection holds from the first op. Without the daemon, the job goes on.
+  if ((*attachment)->welcome().expects_placement) {
+    std::ignore = (*attachment)->AwaitPlacement(kDaemonPatience);
+  }
+
+  auto* observer = new Observer(*std::move(attachment));
+  pthread_atfork(nullptr, nullptr, [] {
+    instance = nullptr;
+    is_forked = true;
+  });
+  std::atexit([] {
+    if (Current() != nullptr) Current()->Flush();
+  });
+  std::thread(&Observer::RunInBackground, observer).detach();
+  return instance = observer;
+}
+
+Observer::Observer(std::shared_ptr<Attachment> attachment)
+    : attachment_(std::move(attachment)), device_times_(recorder()) {}
+
+void Observer::Track(ObservedGroup& group, std::vector<int> members, std::string hint) {
+  std::ranges::sort(members);
+  const std::lock_guard lock(mutex_);
+  group.size = static_cast<int>(members.size());
+  group.sequence = 0;
+  if (members[0] == rank() && group.size > 1 && group.size < world()) {
+    ReportGroup(attachment_->page(), members, hint);
+  }
+  FollowLayout();
+  Name(group, groups_[&group] = {std::move(members), std::move(hint)});
+}
+
+Status Observer::SetFoundLayout(LayoutSpec spec) {
+  spec.world = world();
+  MUSTER_ASSIGN_OR_RETURN(Layout layout, Layout::Create(spec));
+  spec.order = layout.order();
+  const std::lock_guard lock(mutex_);
+  attachment_->page().found_layout.Write(PageLayout::From(spec));
+  found_layout_ = std::move(layout);
+  FollowLayout();
+  return {};
+}
+
+void Observer::FollowLayout() {
+  const std::optional<Placement> placement = attachment_->page().placement.Read();
+  Result<Layout> layout =
+      Layout::Create(placement ? placement->layout.spec() : attachment_->welcome().layout);
+  if (found_layout_ && (!placement || placement->layout_is_open != 0)) layout = *found_layout_;
+  if (!layout.ok() || *layout == layout_) return;
+  layout_ = *std::move(layout);
+  for (const auto& [group, membership] : groups_) Name(*group, membership);
+}
+
+void Observer::Name(ObservedGroup& group, const Membership& membership) {
+  constexpr int kRunsInAName = 4;
+  const auto& [members, hint] = membership;
+  const auto kind = layout_ ? KindOfGroup(*layout_, members, hint) : std::nullopt;
+  group.name = recorder().Intern(
+      kind.value_or(members.size() == 1 ? "self" : "[" + FormatRanks(members, kRunsInAName) + "]"));
+}
+
+void Observer::EndStep(int64_t completed_steps) {
+  constexpr int kStepsToFindAGpu = 3;
+  if (recorder().stepper() == Recorder::Stepper::kSession) return;
+  const Clock::time_point now = Clock::now();
+  std::unique_lock lock(mutex_);
+  const std::chrono::nanoseconds duration = now - std::exchange(step_start_, now);
+  const bool is_early = ++num_steps_ <= kStepsToFindAGpu;
+  lock.unlock();
+  if (is_early) NoteContext(/*is_certain=*/false);
+  recorder().Publish(StepRecord{completed_steps - 1, static_cast<uint64_t>(duration.count())});
+  recorder().EndStep(Recorder::Stepper::kObserver, completed_steps, now);
+  mask_.Follow(recorder().is_timing());
+}
+
+void Observer::NoteGpu(int index) {
+  if (gpu_ != index && gpu_.exchange(index) != index) attachment_->NoteGpu(index);
+}
+
+void Observer::NoteContext(bool is_certain) {
+  const CudaDriver* driver = is_certain || gpu_ < 0 ? CudaDriver::Find() : nullptr;
+  void* context = nullptr;
+  if (driver == nullptr || driver->Try("cuCtxGetCurrent", &context) != 0) return;
+  if (const Result<int> index = driver->CurrentGpu(); index.ok()) {
+    NoteGpu(*index);
+    context_ = context;
+  }
+}
+
+void Observer::RunInBackground() {
+  sigset_t all_signals;  // They are the trainer's.
+  sigfillset(&all_signals);
+  pthread_sigmask(SIG_BLOCK, &all_signals, nullptr);
+  pthread_setname_np(pthread_self(), "muster-observer");
+
+  void* context = nullptr;
+  for (uint64_t placement_version = 0;; std::this_thread::sleep_for(kCollectInterval)) {
+    // In a job with no steps, it is this thread that switches the CUDA profiler.
+    if (void* noted = context_; noted != std::exchange(context, noted)) {
+      CudaDriver::Find()->Try("cuCtxSetCurrent", context);
+    }
+    if (const uint64_t version = attachment_->page().placement.version();
+        version != std::exchange(placement_version, version)) {
+      const std::lock_guard lock(mutex_);
+      FollowLayout();
+    }
+    recorder().Poll(Clock::now());
+    mask_.Follow(recorder().is_timing());
+    device_times_.Collect(Clock::now());
+  }
+}
+
+void Observer::Flush() {
+  const Clock::time_point deadline = Clock::now() + kExitPatience;
+  while (!(device_times_.Collect(Clock::now()) && num_unfinished_ == 0) &&
+         Clock::now() < deadline) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  device_times_.Collect(Clock::time_point::max());
+  recorder().ReleaseTools();
+}
+
+}  // namespace muster::internal

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <map>
+
+#include "worker/attach/attachment.h"
+#include "worker/observer/nccl/device_times.h"
+#include "worker/observer/nccl/event_mask.h"
+
+namespace muster::internal {
+
+// A group of a trainer that knows nothing of Muster.
+struct ObservedGroup {
+  OpIdentity Identify(Op op) const {
+    return {Recorder::IdOf(op), 0, name.load(std::memory_order_relaxed), size};
+  }
+  // Sends and receives are not the whole group's, and so have no number.
+  uint64_t NextSequence(Op op) {
+    if (op == Op::kSend || op == Op::kRecv) return 0;
+    return sequence.fetch_add(1, std::memory_order_relaxed) + 1;
+  }
+
+  std::atomic<NameId> name = 0;  // It changes with the layout.
+  int size = 0;
+  std::atomic<uint64_t> sequence = 0;
+};
+
+// What the hooks in PyTorch and the NCCL plugin share: the page, the groups' names, the steps, and
+// a thread that collects device times. It lasts as long as its process. Thread-safe.
+class Observer {
+ public:
+  // Joins the job, the first time. It waits a few seconds at most. kCancelled means that this
+  // process is no rank, but the child of one.
+  static Result<Observer*> Start(const std::optional<RankClaim>& claim);
+  static bool has_tried() { return tried; }
+  // Null before that, and in a forked child.
+  static Observer* Current() { return instance.load(std::memory_order_acquire); }
+
+  Recorder& recorder() const { return attachment_->recorder(); }
+  DeviceTimes& device_times() { return device_times_; }
+  EventMask& mask() { return mask_; }
+  int rank() const { return attachment_->welcome().rank; }
+  int world() const { return attachment_->welcome().layout.world; }
+  // Selected ops on the CPU that the exit should wait for.
+  std::atomic<int>& num_unfinished() { return num_unfinished_; }
+
+  // Names `group` after the layout, now and whenever that changes. It must last for good.
+  void Track(ObservedGroup& group, std::vector<int> members, std::string hint);
+  Status SetFoundLayout(LayoutSpec spec);
+  void EndStep(int64_t completed_steps);
+
+  void NoteGpu(int index);
+  // Takes the calling thread's CUDA context for the job's. Unless `is_certain`, only if no GPU is
+  // known yet.
+  void NoteContext(bool is_certain);
+
+ private:
+  struct Membership {
+    std::vector<int> members;
+    std::string hint;
+  };
+
+  explicit Observer(std::shared_ptr<Attachment> attachment);
+  void RunInBackground();
+  void Flush();
+  // These need the lock.
+  void FollowLayout();
+  void Name(ObservedGroup& group, const Membership& membership);
+
+  static inline std::atomic<Observer*> instance = nullptr;
+  static inline std::atomic<bool> tried = false;
+
+  const std::shared_ptr<Attachment> attachment_;
+  DeviceTimes device_times_;
+  EventMask mask_;
+  std::atomic<int> num_unfinished_ = 0;
+  std::atomic<int> gpu_ = -1;
+  std::atomic<void*> context_ = nullptr;
+
+  std::mutex mutex_;  // Guards what follows.
+  std::map<ObservedGroup*, Membership> groups_;
+  std::optional<Layout> found_layout_;
+  std::optional<Layout> layout_;
+  Clock::time_point step_start_ = Clock::now();
+  int64_t num_steps_ = 0;
+};
+
+}  // namespace muster::internal

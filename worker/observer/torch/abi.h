@@ -1,0 +1,81 @@
+// What the hooks use of libtorch. It is declared here and looked up at run time, so that one build
+// serves every PyTorch that has these symbols. Their mangled names pin their signatures.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include <muster/status.h>
+
+namespace muster::internal::torch {
+
+// at::Tensor. A pointer to one is the handle that PyTorch's stable C interface takes.
+struct Tensor {
+  void* impl;
+};
+using Tensors = std::vector<Tensor>;
+using TensorLists = std::vector<Tensors>;
+using Splits = std::vector<int64_t>;
+// Any of c10d's ...Options.
+struct Options;
+
+// c10::intrusive_ptr<c10d::Work>. Like it, this is returned through memory that the caller owns, so
+// a hook hands it on without ever holding it.
+struct Work {
+  Work(const Work&) = delete;
+  ~Work() {
+  }  // NOLINT(modernize-use-equals-default): a trivial one would be returned in a register.
+
+  void* target;
+};
+
+// c10::DebugInfoBase: a value that follows a thread's work to whichever thread carries it on.
+struct DebugInfo {
+  virtual ~DebugInfo() = default;
+};
+
+class Library {
+ public:
+  // Fails if the process has no libtorch, or one that lacks something.
+  static const Result<Library>& Load();
+
+  uint64_t BytesOf(const Tensor& tensor) const;
+  // Its GPU, or -1.
+  int GpuOf(const Tensor& tensor) const;
+  // Whether PyTorch's current stream there is being captured into a graph.
+  bool IsCapturing(int gpu) const;
+
+  // Each Work that this thread makes between Watch and Unwatch calls `on_end` as it finishes, on
+  // some thread, and there Watched() is `info`. Returns what to pass to Unwatch.
+  uint64_t Watch(std::shared_ptr<DebugInfo> info, void (*on_end)(const void*, void*)) const;
+  void Unwatch(uint64_t handle) const;
+  DebugInfo* Watched() const { return get_info_(info_kind_); }
+
+ private:
+  // at::RecordFunctionCallback, with room for scopes that PyTorch may add.
+  struct Callback {
+    void* start = nullptr;
+    void (*end)(const void* function, void* context) = nullptr;
+    double sampling_probability = 1;
+    std::array<bool, 40> scopes = {};
+  };
+
+  static Result<Library> Open();
+
+  int (*get_numel_)(const Tensor*, int64_t*) = nullptr;
+  int (*get_dtype_)(const Tensor*, int32_t*) = nullptr;
+  int (*get_device_type_)(const Tensor*, int32_t*) = nullptr;
+  int (*get_device_index_)(const Tensor*, int32_t*) = nullptr;
+  int (*get_stream_)(int32_t, void**) = nullptr;  // Null without CUDA.
+
+  uint64_t (*add_callback_)(Callback) = nullptr;
+  void (*remove_callback_)(uint64_t) = nullptr;
+  uintptr_t info_kind_ = 0;
+  void (*push_info_)(uintptr_t, std::shared_ptr<DebugInfo>) = nullptr;
+  std::shared_ptr<DebugInfo> (*pop_info_)(uintptr_t) = nullptr;
+  DebugInfo* (*get_info_)(uintptr_t) = nullptr;
+};
+
+}  // namespace muster::internal::torch

@@ -1,0 +1,114 @@
+#include "worker/observer/torch/observed_call.h"
+
+#include <exception>
+#include <utility>
+
+#include "worker/observer/nccl/plugin.h"
+
+namespace muster::internal::torch {
+
+// The host's time from a call until the last of its Works has finished.
+class WorkTiming final : public DebugInfo {
+ public:
+  WorkTiming(Observer& observer, const TimingRecord& record, int num_works)
+      : observer_(observer), record_(record), num_outstanding_(1 + num_works) {
+    ++observer.num_unfinished();
+  }
+  // PyTorch has let go of a Work that never said that it had finished.
+  ~WorkTiming() override { Settle(TimeSource::kIssue, returned_); }
+
+  static void OnWorkEnd(const void* /*function*/, void* /*context*/) {
+    if (auto* timing = static_cast<WorkTiming*>(Library::Load()->Watched())) timing->EndOne();
+  }
+  void ExpectWork() { ++num_outstanding_; }
+  void EndCall(bool succeeded) {
+    returned_ = Clock::now();
+    succeeded ? EndOne() : Settle(std::nullopt, returned_);
+  }
+
+ private:
+  void EndOne() {
+    if (--num_outstanding_ == 0) Settle(TimeSource::kHost, Clock::now());
+  }
+
+  void Settle(std::optional<TimeSource> clock, Clock::time_point end) {
+    if (is_settled_.exchange(true) || Observer::Current() == nullptr) return;
+    record_.clock = clock.value_or(TimeSource());
+    record_.duration_ns = std::chrono::nanoseconds(end - began_).count();
+    clock ? observer_.recorder().Publish(record_) : observer_.recorder().Drop();
+    --observer_.num_unfinished();
+  }
+
+  Observer& observer_;
+  TimingRecord record_;
+  const Clock::time_point began_ = Clock::now();
+  Clock::time_point returned_;
+  std::atomic<int> num_outstanding_;  // The call itself, and its Works.
+  std::atomic<bool> is_settled_ = false;
+};
+
+namespace {
+
+thread_local ObservedCall* outermost_call = nullptr;
+
+bool SendsToItself(const Backend& backend, const CallFacts& facts) {
+  return facts.op == Op::kAllToAll || facts.op == Op::kGather || facts.op == Op::kScatter ||
+         facts.peer == backend.own_index;
+}
+
+}  // namespace
+
+ObservedCall::ObservedCall() : outermost_(outermost_call != nullptr ? outermost_call : this) {
+  outermost_call = outermost_;
+  if (is_outermost() || outermost_->timing_ == nullptr) return;
+  if (!std::exchange(outermost_->has_spare_work_, true)) outermost_->timing_->ExpectWork();
+}
+
+void ObservedCall::Begin(Observer& observer, Backend& backend, const CallFacts& facts) {
+  const Library& library = *Library::Load();
+  if (backend.is_nccl) {
+    const int gpu = facts.tensor != nullptr ? library.GpuOf(*facts.tensor) : -1;
+    const bool is_capturing = gpu >= 0 && library.IsCapturing(gpu);
+    if (is_capturing || SendsToItself(backend, facts)) backend.stopwatch = Stopwatch::kLaunchEvents;
+    if (is_capturing) return;
+    if (gpu >= 0) observer.NoteGpu(gpu);
+  }
+  Recorder& recorder = observer.recorder();
+  const OpIdentity identity = backend.group.Identify(facts.op);
+  if (!recorder.Note(identity, backend.group.NextSequence(facts.op), facts.bytes, false)) return;
+
+  observer_ = &observer;
+  num_exceptions_ = std::uncaught_exceptions();
+  const TimingRecord record = {identity, recorder.step(), facts.bytes};
+  range_ = recorder.tools().BeginRange(identity, record.step, record.bytes);
+  if (backend.is_nccl) return BeginOnNccl(record, backend.stopwatch);
+  has_spare_work_ = !facts.blocks;
+  timing_ = std::make_shared<WorkTiming>(observer, record, facts.blocks ? 0 : 1);
+  watch_ = library.Watch(timing_, WorkTiming::OnWorkEnd);
+}
+
+void ObservedCall::BeginOnNccl(const TimingRecord& record, Stopwatch stopwatch) {
+  token_ = nccl::op_in_hand = observer_->device_times().Begin(record, stopwatch_ = stopwatch);
+  if (token_ != 0) observer_->mask().Raise(stopwatch);
+}
+
+ObservedCall::~ObservedCall() {
+  if (!is_outermost()) {
+    outermost_->has_spare_work_ = false;
+    return;
+  }
+  outermost_call = nullptr;
+  if (observer_ == nullptr) return;
+  const bool succeeded = std::uncaught_exceptions() == num_exceptions_;
+  if (timing_ != nullptr) {
+    Library::Load()->Unwatch(watch_);
+    timing_->EndCall(succeeded);
+  } else if (token_ != 0) {
+    nccl::op_in_hand = 0;
+    observer_->mask().Lower(stopwatch_);
+    observer_->device_times().EndCall(token_, succeeded);
+  }
+  observer_->recorder().tools().EndRange(range_);
+}
+
+}  // namespace muster::internal::torch

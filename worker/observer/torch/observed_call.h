@@ -1,0 +1,55 @@
+#pragma once
+
+#include "worker/observer/observer.h"
+#include "worker/observer/torch/abi.h"
+
+namespace muster::internal::torch {
+
+// One of a process group's c10d::Backends.
+struct Backend {
+  ObservedGroup group;
+  int own_index = 0;  // This rank's, in the group.
+  bool is_nccl = false;
+  std::atomic<Stopwatch> stopwatch = Stopwatch::kChannelTimers;
+};
+
+// What a call is about.
+struct CallFacts {
+  Op op;
+  uint64_t bytes = 0;
+  const Tensor* tensor = nullptr;  // Any of them, for the device.
+  int peer = -1;
+  bool blocks = false;  // It returns no Work, and has finished when it returns.
+};
+
+class WorkTiming;
+
+// Lives for the length of a call to a backend's method. It notes the op and, if that is selected,
+// has it timed to its true end, without ever waiting for it.
+class ObservedCall {
+ public:
+  ObservedCall();
+  ObservedCall(const ObservedCall&) = delete;
+  ~ObservedCall();
+
+  // A backend builds some ops from others, which are not the trainer's.
+  bool is_outermost() const { return outermost_ == this; }
+  void Begin(Observer& observer, Backend& backend, const CallFacts& facts);
+
+ private:
+  void BeginOnNccl(const TimingRecord& record, Stopwatch stopwatch);
+
+  ObservedCall* outermost_;
+  bool has_spare_work_ = true;  // The next inner call makes the Work that was expected of this one.
+
+  // The rest is for a selected op.
+  Observer* observer_ = nullptr;
+  int num_exceptions_ = 0;
+  OutsideTools::Range range_ = 0;
+  std::shared_ptr<WorkTiming> timing_;
+  uint64_t watch_ = 0;
+  DeviceTimes::Token token_ = 0;
+  Stopwatch stopwatch_ = {};
+};
+
+}  // namespace muster::internal::torch

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <mutex>
+
+#include "common/ops.h"
+#include "worker/profiler/name_table.h"
+#include "worker/profiler/outside_tools.h"
+#include "worker/profiler/selection_gate.h"
+
+namespace muster::internal {
+
+// Keeps a worker's page up to date, and follows the selection that the agent puts there. A process
+// has one, which its session, its observer and its NCCL plugin share. It knows no device.
+// Thread-safe, and it never waits for the agent.
+class Recorder {
+ public:
+  Recorder(Page& page, int rank);
+
+  Page& page() const { return page_; }
+  OutsideTools& tools() { return tools_; }
+
+  static NameId IdOf(Op op) { return kFirstOpId + static_cast<NameId>(op); }
+  // Takes a lock only the first time that it sees `name`.
+  [[gnu::always_inline]] NameId Intern(std::string_view name) {
+    const int id = names_.Find(name);
+    return id != NameTable::kAbsent ? id : InternSlowly(NameTable::Cut(name));
+  }
+
+  // Notes an op as it begins, with no clock reading, lock or allocation. Returns whether it is
+  // selected. The caller then owes one Publish or one Drop.
+  [[gnu::always_inline]] bool Note(const OpIdentity& identity, uint64_t sequence, uint64_t bytes,
+                                   bool asked_for) {
+    const uint64_t position = page_.num_notes.fetch_add(1, std::memory_order_relaxed);
+    page_.notes[position % page_.notes.size()].WriteWords(
+        OpNote{identity, step(), sequence, bytes}.ToWords());
+    if (!gate_.Selects(identity, asked_for)) return false;
+    page_.num_selected.fetch_add(1, std::memory_order_relaxed);
+    return true;
+  }
+  void Publish(const TimingRecord& record);
+  void Drop() { page_.num_dropped.fetch_add(1, std::memory_order_relaxed); }
+  void Publish(const StepRecord& record);
+
+  // Whether any op may be selected now.
+  bool is_timing() const { return gate_.is_open(); }
+  int64_t step() const { return page_.step.load(std::memory_order_relaxed); }
+
+  // The observer ends steps only until a session does.
+  enum class Stepper { kNobody, kObserver, kSession };
+  Stepper stepper() const { return stepper_; }
+  void EndStep(Stepper by, int64_t completed_steps, Clock::time_point now);
+
+  // For a background thread: beats, and follows the selection of a worker that marks no steps.
+  void Poll(Clock::time_point now);
+  // Ends the ranges and the capture that are open.
+  void ReleaseTools();
+
+ private:
+  static constexpr NameId kOverflowId = 1;  // Stands for every name that the table has no room for.
+  static constexpr NameId kFirstOpId = 2;
+
+  NameId InternSlowly(std::string_view name);
+  // These need mutex_.
+  void FollowSelection(Clock::time_point now);
+  void ApplyIfDue(Clock::time_point now);
+
+  Page& page_;
+  OutsideTools tools_;
+  std::mutex queue_mutex_;  // The page's queues take one writer.
+
+  std::mutex mutex_;  // Guards changes to what follows.
+  NameTable names_;
+  SelectionGate gate_;
+  std::atomic<Stepper> stepper_ = Stepper::kNobody;
+  bool tools_released_ = false;
+  AppliedSelection applied_ = {};
+  uint64_t applied_version_ = 0;  // Of the page's mailbox.
+};
+
+}  // namespace muster::internal
