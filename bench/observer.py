@@ -16,7 +16,7 @@ from table import print_table
 
 ROUNDS = 101
 CALLS = 1000
-STEP_SECONDS, STEP_CALLS = 0.1, 50
+COMPUTE_SECONDS, STEP_CALLS = 0.091, 50  # The collectives bring a step to about 100 ms.
 SETTINGS = {
     "Without Muster": None,
     "Without Muster, again": None,
@@ -41,7 +41,7 @@ def serve() -> None:
 
     def step() -> None:
         for _ in range(STEP_CALLS):
-            end = time.perf_counter() + STEP_SECONDS / STEP_CALLS
+            end = time.perf_counter() + COMPUTE_SECONDS / STEP_CALLS
             while time.perf_counter() < end:
                 pass
             dist.all_reduce(values)
@@ -94,17 +94,16 @@ def main(muster: str) -> None:
 
     plain_step = statistics.median(times["Without Muster", "step"])
     print_table(
-        ["Setting", "Collective, µs", "Added, µs", "Step, ms", "Added"],
         [
-            [
-                name,
-                f"{statistics.median(times[name, 'collective']) / CALLS * 1e6:.1f}",
-                f"{added(name, 'collective') / CALLS * 1e6:+.1f}",
-                f"{statistics.median(times[name, 'step']) * 1e3:.2f}",
-                f"{added(name, 'step') / plain_step:+.2%}",
-            ]
+            {
+                "Setting": name,
+                "Collective, µs": f"{statistics.median(times[name, 'collective']) / CALLS * 1e6:.1f}",
+                "Added, µs": f"{added(name, 'collective') / CALLS * 1e6:+.1f}",
+                "Step, ms": f"{statistics.median(times[name, 'step']) * 1e3:.2f}",
+                "Added": f"{added(name, 'step') / plain_step:+.2%}",
+            }
             for name in SETTINGS
-        ],
+        ]
     )
 
 

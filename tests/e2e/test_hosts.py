@@ -90,3 +90,26 @@ def test_the_package_finds_its_peers_under_plain_torchrun(job, on):
             env={"GLOO_SOCKET_IFNAME": "eth0"},
         )
     assert [process.finish() for process in job.processes] == [0, 0]
+
+
+def test_exec_on_each_host_finds_the_others_from_the_launch_line(job, on):
+    script = job.directory / "script.py"
+    script.write_text(
+        "import torch, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "dist.all_reduce(torch.ones(1))\n"
+    )
+    for rank, host in reversed(list(enumerate(ADDRESSES))):
+        job.start(
+            f"{on[host]} muster exec --profile all_reduce -- {sys.executable} -m torch.distributed.run "
+            f"--nnodes 2 --node-rank {rank} --master-addr {ADDRESSES['n1']} {script}",
+            env={"GLOO_SOCKET_IFNAME": "eth0"},
+        )
+    assert [process.finish() for process in job.processes] == [0, 0]
+    assert not any("muster:" in process.output for process in job.processes)
+    assert job.connect_info()["address"].startswith(ADDRESSES["n1"])
+    assert "BEGIN CERTIFICATE" in job.connect_info()["certificate"]
+    status = json.loads(job.run(f"{on['n1']} muster status --json").stdout)
+    assert (status["state"], status["num_observed"]) == ("finished", 2)
+    rows = json.loads(job.run(f"{on['n1']} muster timings --by host --json").stdout)["timings"]
+    assert [(row["host"], row["count"]) for row in rows] == [("n1", 1), ("n2", 1)]

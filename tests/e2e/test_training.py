@@ -74,4 +74,5 @@ def test_libmuster_keeps_to_itself(job):
         assert unwanted not in needed
     symbols = job.run(f"nm --dynamic --defined-only --demangle {library}").stdout.splitlines()
     assert symbols
-    assert [line for line in symbols if not line.split(" ", 2)[2].startswith("muster::")] == []
+    ours = ("muster::", "muster_observer_")
+    assert [line for line in symbols if not line.split(" ", 2)[2].startswith(ours)] == []
