@@ -88,18 +88,21 @@ def main(muster: str) -> None:
         for process in processes.values():
             process.communicate()
 
+    def median(name: str, work: str) -> float:
+        return statistics.median(times[name, work])
+
     def added(name: str, work: str) -> float:
         pairs = zip(times[name, work], times["Without Muster", work], strict=True)
         return statistics.median(ours - plain for ours, plain in pairs)
 
-    plain_step = statistics.median(times["Without Muster", "step"])
+    plain_step = median("Without Muster", "step")
     print_table(
         [
             {
                 "Setting": name,
-                "Collective, µs": f"{statistics.median(times[name, 'collective']) / CALLS * 1e6:.1f}",
+                "Collective, µs": f"{median(name, 'collective') / CALLS * 1e6:.1f}",
                 "Added, µs": f"{added(name, 'collective') / CALLS * 1e6:+.1f}",
-                "Step, ms": f"{statistics.median(times[name, 'step']) * 1e3:.2f}",
+                "Step, ms": f"{median(name, 'step') * 1e3:.2f}",
                 "Added": f"{added(name, 'step') / plain_step:+.2%}",
             }
             for name in SETTINGS

@@ -136,8 +136,9 @@ absl::Status ProfileOn(Client& client, const Arguments& arguments) {
   selection.set_enabled(true);
   if (arguments.config) {
     MUSTER_ASSIGN_OR_RETURN(selection, ReadDeepSpeedConfig(*arguments.config));
-    if (!selection.enabled())
+    if (!selection.enabled()) {
       Warn(*arguments.config + " does not enable comms_logger, so profiling is off");
+    }
   }
   for (const std::string& op : SplitList(Joined(arguments.ops))) selection.add_ops(op);
   if (selection.ops().empty() && !arguments.ops.empty()) {

@@ -35,8 +35,9 @@ class Cli {
     InitLogging(kProgram);
     if (run_.app->parsed()) return StartJob();
     if (exec_.app->parsed()) return StartExec();
-    if (!agent_.command.empty())
+    if (!agent_.command.empty()) {
       return Refuse("only `muster run` and `exec` take a COMMAND after --");
+    }
     if (selftest_.app->parsed()) return StartSelftest();
     if (command_ == nullptr) {
       std::cerr << app_.help();

@@ -43,8 +43,9 @@ absl::StatusOr<int> RunBoth(const RunRequest& request) {
   MUSTER_ASSIGN_OR_RETURN(const int checked,
                           RunAgent(request, folder, /*check_only=*/true, signals));
   if (checked != kExitDone) return checked;
-  if (!request.fresh)
+  if (!request.fresh) {
     MUSTER_RETURN_IF_ERROR(CheckNothingIsTraining(folder, request.job, request.host));
+  }
 
   std::vector<std::string> flags = {"--fresh", "--world", std::to_string(request.layout.world)};
   std::ranges::copy(request.daemon_flags, std::back_inserter(flags));
@@ -64,8 +65,9 @@ absl::Status CheckNothingIsTraining(const JobFolder& folder, const JobOptions& j
   if (!folder.has_database()) return absl::OkStatus();
   client::Client client(folder, absl::Seconds(job.timeout_seconds));
   MUSTER_ASSIGN_OR_RETURN(const v1::GetStatusResponse status, client.GetStatus());
-  if (client::HasEnded(status.state()) || status.stop_requested() || status.has_guests())
+  if (client::HasEnded(status.state()) || status.stop_requested() || status.has_guests()) {
     return absl::OkStatus();
+  }
   MUSTER_ASSIGN_OR_RETURN(const v1::GetTopologyResponse topology, client.GetTopology({}));
   for (const v1::Host& host : topology.hosts()) {
     if (host.name() == this_host) continue;

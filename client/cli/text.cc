@@ -213,8 +213,9 @@ std::string ToText(const v1::GetRankResponse& rank) {
 std::string ToText(const v1::GetTopologyResponse& topology) {
   const absl::StatusOr<Layout> layout = FromProto(topology.layout());
   std::string groups = DrawGroups(topology.groups(), "GROUP");
-  if (!topology.made_groups().empty())
+  if (!topology.made_groups().empty()) {
     groups += "\n" + DrawGroups(topology.made_groups(), "MADE BY THE JOB");
+  }
   if (!layout.ok()) return groups;
   return StrCat(layout->ToString(), "\n\n",
                 topology.hosts().empty() ? DrawCoordinates(*layout) : DrawHosts(topology, *layout),

@@ -42,7 +42,9 @@ Companions::Companions(const ExecRequest& request, SignalRelay& signals)
       signals_(signals),
       folder_(request.job.folder),
       host_(HostNameOf(request.agent)),
-      shape_(LaunchShape::Of(request.agent.command, Variable)) {}
+      shape_(LaunchShape::Of(request.agent.command, Variable)),
+      // With --listen, the user has said that there are others.
+      has_peers_(shape_.has_peers || request.daemon.listen != DaemonOptions().listen) {}
 
 absl::StatusOr<std::unique_ptr<Companions>> Companions::Start(const ExecRequest& request,
                                                               SignalRelay& signals) {
@@ -50,7 +52,11 @@ absl::StatusOr<std::unique_ptr<Companions>> Companions::Start(const ExecRequest&
   const JobFolder& folder = self->folder_;
   // A new daemon sets the folder's record aside, so mistakes are looked for first.
   MUSTER_RETURN_IF_ERROR(CheckLayout(request.daemon));
-  MUSTER_RETURN_IF_ERROR(FirstSelection(request.daemon).status());
+  // A pipe can be read only once, which is left to the daemon.
+  if (std::error_code ignored;
+      !std::filesystem::is_fifo(request.daemon.profile_config.value_or(""), ignored)) {
+    MUSTER_RETURN_IF_ERROR(FirstSelection(request.daemon).status());
+  }
   MUSTER_RETURN_IF_ERROR(CheckLabel(self->host_));
   MUSTER_ASSIGN_OR_RETURN(self->variables_, ObserverVariables(request.agent.step_on));
   self->variables_.insert({
@@ -60,8 +66,7 @@ absl::StatusOr<std::unique_ptr<Companions>> Companions::Start(const ExecRequest&
   });
   MUSTER_RETURN_IF_ERROR(folder.Make());
 
-  // With --listen, the user has said that there are others.
-  const bool has_peers = self->shape_.has_peers || request.daemon.listen != DaemonOptions().listen;
+  const bool has_peers = self->has_peers_;
   if (!has_peers && folder.IsLocked()) MUSTER_RETURN_IF_ERROR(folder.Lock().status());
   if (self->shape_.may_be_first && !folder.IsLocked()) {
     const absl::Status started = self->StartDaemon();
@@ -123,17 +128,21 @@ absl::Status Companions::StartAgent() {
   const ssize_t size =
       poll(&input, 1, kAgentStartMs) > 0 ? read(line_.get(), word, sizeof(word)) : 0;
   const std::string_view answer(word, std::max<ssize_t>(size, 0));
-  if (answer == launcher_line::kListening) agent_ = std::move(agent);
-  if (agent_ || answer == launcher_line::kHostIsTaken) return absl::OkStatus();
-  if (!agent.WaitFor(absl::Seconds(1)))
+  if (answer == launcher_line::kHostIsTaken) return absl::OkStatus();
+  if (answer == launcher_line::kListening) {
+    agent_ = std::move(agent);
+    return absl::OkStatus();
+  }
+  if (!agent.WaitFor(absl::Seconds(1))) {
     return absl::DeadlineExceededError("the agent did not start");
+  }
   return absl::FailedPreconditionError(LastLineOf(folder_.agent_log(host_), "muster-worker"));
 }
 
 absl::Status Companions::AwaitDaemon() {
   const absl::Duration timeout = absl::Seconds(request_.job.timeout_seconds);
   for (const absl::Time deadline = absl::Now() + timeout; !signals_.is_ending();) {
-    const auto status = client::Client(folder_, absl::ZeroDuration()).GetStatus();
+    const auto status = AskStatus();
     if (status.ok() && !status->read_only() && status->has_guests()) return absl::OkStatus();
     if (absl::Now() >= deadline) break;
     signals_.Take(absl::Milliseconds(200));
@@ -153,17 +162,26 @@ std::string Companions::LookForLoss() {
   }
   if (const std::optional<int> ending = daemon_ ? daemon_->Poll() : std::nullopt) {
     daemon_.reset();
-    const auto status = client::Client(folder_, absl::ZeroDuration()).GetStatus();
+    const auto status = AskStatus();
+    // The agent beside `muster exec -- srun` has no ranks, and so was not told.
+    is_stop_due_ = status.ok() && status->stop_requested();
     if (status.ok() && client::HasEnded(status->state())) return "";
     return StrCat("musterd ", DescribeEnding(*ending), "; see ", folder_.daemon_log().string());
   }
   return "";
 }
 
+bool Companions::TakeStop() {
+  char word[16];
+  const ssize_t size = recv(line_.get(), word, sizeof(word), MSG_DONTWAIT);
+  is_stop_due_ |= size > 0 && std::string_view(word, size) == launcher_line::kStop;
+  return std::exchange(is_stop_due_, false) && !std::exchange(has_stopped_, true);
+}
+
 std::string Companions::Finish(const std::string& failure) {
   std::string problem = LookForLoss();
-  const absl::Time deadline =
-      absl::Now() + (failure.empty() ? kLingerAfterSuccess : kLingerAfterFailure);
+  const bool may_extend = failure.empty() && has_peers_;
+  absl::Time deadline = absl::Now() + (failure.empty() ? kLingerAfterSuccess : kLingerAfterFailure);
   // Only an agent can tell the daemon.
   if (has_lost_agent_ && folder_.IsLocked()) StartAgent().IgnoreError();
   if (agent_) {
@@ -172,21 +190,30 @@ std::string Companions::Finish(const std::string& failure) {
     ending.set_ends_job(daemon_.has_value());
     const std::string packet = StrCat(launcher_line::kEnded, ending.SerializeAsString());
     send(line_.get(), packet.data(), packet.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
-    if (Dismiss(*agent_, deadline) == W_EXITCODE(1, 0) && problem.empty()) {
+    if (Dismiss(*agent_, deadline, may_extend) == W_EXITCODE(1, 0) && problem.empty()) {
       problem = "the job ran unobserved: " + LastLineOf(folder_.agent_log(host_), "muster-worker");
     }
   }
   if (!daemon_) return problem;
-  Dismiss(*daemon_, deadline);
+  Dismiss(*daemon_, deadline, may_extend);
   if (!problem.empty() || !failure.empty()) return problem;
-  const auto status = client::Client(folder_, absl::ZeroDuration()).GetStatus();
+  const auto status = AskStatus();
   if (!status.ok() || status->has_layout()) return "";
   return "no rank was observed: none made a PyTorch process group or an NCCL communicator with the "
          "environment that the launcher was given";
 }
 
-std::optional<int> Companions::Dismiss(Process& process, absl::Time deadline) {
+absl::StatusOr<v1::GetStatusResponse> Companions::AskStatus() const {
+  return client::Client(folder_, absl::ZeroDuration()).GetStatus();
+}
+
+std::optional<int> Companions::Dismiss(Process& process, absl::Time& deadline, bool may_extend) {
+  absl::Time next_look = absl::Now() + kLingerAfterSuccess / 2;
   while (!process.Poll() && absl::Now() < deadline && !signals_.Take(absl::Milliseconds(100))) {
+    if (!may_extend || absl::Now() < next_look) continue;
+    const auto status = AskStatus();
+    next_look = absl::Now() + kLingerAfterSuccess / 2;
+    if (status.ok() && status->num_running() > 0) deadline = absl::Now() + kLingerAfterSuccess;
   }
   process.Signal(SIGTERM);
   return process.WaitFor(absl::Seconds(1));

@@ -7,6 +7,7 @@
 #include "client/exec/launch_shape.h"
 #include "client/exec/signal_relay.h"
 #include "control/job_folder.h"
+#include "muster/v1/job.pb.h"
 
 namespace muster::cli {
 
@@ -23,8 +24,10 @@ class Companions {
 
   // What has become of one that has ended too early, once. Otherwise "".
   std::string LookForLoss();
-  // Has the launcher's end recorded, with its `failure` if any, and waits a few seconds at most for
-  // the last reports. Returns what the user should be warned of, or "".
+  // Whether `muster stop` has been given since the last call.
+  bool TakeStop();
+  // Has the launcher's end recorded, with its `failure` if any, and waits for the last reports.
+  // Returns what the user should be warned of, or "".
   std::string Finish(const std::string& failure);
 
  private:
@@ -33,8 +36,10 @@ class Companions {
   absl::Status StartAgent();
   absl::Status StartDaemon();
   absl::Status AwaitDaemon();
-  // Waits for it until `deadline` or a signal, and then ends it.
-  std::optional<int> Dismiss(Process& process, absl::Time deadline);
+  // Waits for it until `deadline` or a signal, and then ends it. With `may_extend`, the deadline
+  // moves on for as long as other tasks' ranks are running.
+  std::optional<int> Dismiss(Process& process, absl::Time& deadline, bool may_extend);
+  absl::StatusOr<v1::GetStatusResponse> AskStatus() const;
 
   const ExecRequest& request_;
   SignalRelay& signals_;
@@ -46,7 +51,10 @@ class Companions {
   std::optional<Process> daemon_;
   std::optional<Process> agent_;
   UniqueFd line_;  // To the agent.
+  bool has_peers_;
   bool has_lost_agent_ = false;
+  bool is_stop_due_ = false;
+  bool has_stopped_ = false;
 };
 
 }  // namespace muster::cli

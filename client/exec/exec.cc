@@ -17,6 +17,21 @@ int Refuse(const absl::Status& status, int exit_status) {
   return exit_status;
 }
 
+// A shell would die and leave what it has started, which might restart the ranks.
+void Terminate(pid_t pid) {
+  std::error_code ignored;
+  const std::string program =
+      std::filesystem::read_symlink(StrCat("/proc/", pid, "/exe"), ignored).filename();
+  const bool is_shell =
+      program == "sh" || program == "bash" || program == "dash" || program == "zsh";
+  const std::string children =
+      is_shell ? ReadSmallFile(StrCat("/proc/", pid, "/task/", pid, "/children")).value_or("") : "";
+  kill(pid, SIGTERM);
+  for (const std::string& child : SplitList(children)) {
+    if (const auto number = ParseInt(child)) Terminate(static_cast<pid_t>(*number));
+  }
+}
+
 // Returns the launcher's status as waitpid gives it.
 absl::StatusOr<int> Accompany(const ExecRequest& request, Companions* companions,
                               SignalRelay& signals) {
@@ -36,6 +51,10 @@ absl::StatusOr<int> Accompany(const ExecRequest& request, Companions* companions
       while (signals.PassOn(launcher, absl::Milliseconds(100))) {
       }
       warn_once("the job goes on, but " + loss);
+    }
+    if (companions->TakeStop()) {
+      Terminate(launcher.pid());
+      has_warned = true;
     }
   }
   if (companions != nullptr) {

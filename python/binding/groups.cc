@@ -94,10 +94,6 @@ void BindSession(nb::module_& module) {
                 session.Timed(name, {bytes, label, group, StreamAt(stream), profile})};
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
-      .def("step",
-           [](Session& session, uintptr_t stream) {
-             WithoutGil([&] { return session.Step(StreamAt(stream)); });
-           })
       .def("step_to",
            [](Session& session, int64_t completed_steps, uintptr_t stream) {
              WithoutGil([&] { return session.StepTo(completed_steps, StreamAt(stream)); });

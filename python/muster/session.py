@@ -142,10 +142,8 @@ class Session:
         Profiling changes take effect here. It raises once the job has failed, and once for each
         fault that the device has found in a static dispatch.
         """
-        if completed_steps is None:
-            self._live().step(self._stream())
-        else:
-            self._live().step_to(integer("completed_steps", completed_steps), self._stream())
+        count = self.completed_steps + 1 if completed_steps is None else completed_steps
+        self._live().step_to(integer("completed_steps", count), self._stream())
 
     @property
     def completed_steps(self) -> int:

@@ -8,6 +8,7 @@ import os
 
 from muster_observer import frameworks, groups
 from muster_observer.hooks import warn_once
+from muster_observer.optimizers import OptimizerHooks
 from muster_observer.steps import SOURCES, Steps
 
 _steps: "Steps | None" = None
@@ -26,4 +27,6 @@ def install(step_on: "str | None" = None) -> None:
         _steps = Steps(source)
         groups.install()
         frameworks.install(_steps)
+        if source in ("auto", "optimizer"):
+            OptimizerHooks(_steps).install()
     _steps.only = source

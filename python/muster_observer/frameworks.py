@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from muster_observer import native
-from muster_observer.hooks import around, safely, when_imported
+from muster_observer.hooks import around, when_imported
 from muster_observer.steps import Steps
 
 _MESH_AXES = {"tp": "tp", "cp": "cp", "sp": "cp", "sequence_parallel": "cp", "pp": "pp"}
@@ -18,7 +18,6 @@ _has_framework_layout = False  # It knows better than a mesh.
 
 def install(steps: Steps) -> None:
     for module, hook in {
-        "torch.optim.optimizer": _hook_optimizers,
         "transformers.trainer_callback": _hook_trainer,
         "deepspeed.runtime.engine": _hook_deepspeed,
         "megatron.core.optimizer.optimizer": _hook_megatron_optimizers,
@@ -30,16 +29,6 @@ def install(steps: Steps) -> None:
     when_imported("deepspeed.launcher.runner", _export_variables)
 
 
-def _hook_optimizers(steps: Steps, module: Any) -> None:
-    from torch._compile import _disable_dynamo
-
-    @_disable_dynamo
-    def on_step(optimizer: object, *_: object) -> None:
-        safely("optimizers", steps.on_step, "optimizer", optimizer)
-
-    module.register_optimizer_step_post_hook(on_step)
-
-
 def _hook_trainer(steps: Steps, module: Any) -> None:
     def on_step_end(
         _: object, handler: object, args: object, state: Any, *__: Any, **___: Any
@@ -49,6 +38,7 @@ def _hook_trainer(steps: Steps, module: Any) -> None:
     handler = module.CallbackHandler
     around(handler, "on_step_begin", before=lambda *_, **__: steps.expect("transformers"))
     around(handler, "on_step_end", after=on_step_end)
+    around(handler, "on_train_end", after=lambda *_, **__: steps.release("transformers"))
 
 
 def _hook_deepspeed(steps: Steps, module: Any) -> None:

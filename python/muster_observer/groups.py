@@ -6,6 +6,7 @@ have a rank's environment too, are left alone.
 
 from __future__ import annotations
 
+import os
 import sys
 import weakref
 from collections.abc import Sequence
@@ -56,7 +57,8 @@ def _hook(c10d: Any) -> None:
 
 def _join(size: int, rank: int, ranks: Sequence[int], backend: str, *_: Any, **__: Any) -> None:
     # Before the group is there, since NCCL may load the plugin while it is being made.
-    if not ranks and backend != "fake":
+    is_throwaway = size == 1 and os.environ.get("WORLD_SIZE", "1") != "1"
+    if not ranks and backend != "fake" and not is_throwaway:
         native.start(rank, size)
 
 

@@ -12,36 +12,45 @@ SOURCES = ("transformers", "deepspeed", "megatron", "optimizer")
 
 
 class Steps:
-    """An iteration may step several optimizers, and ends with the one that was seen last."""
+    """An iteration may step several optimizers. One of them, the leader, ends it."""
 
     def __init__(self, only: str, end_step: Callable[[int], None] = native.end_step) -> None:
         self.only = only
         self._end_step = end_step
         self._completed = 0
-        self._source = SOURCES[-1]
-        self._counts: dict[int, int] = {}  # By id: the iterations that each has been through.
-        self._last: int | None = None
+        self._in_use = {"optimizer"}
+        self._leader: int | None = None
+        self._ahead: dict[int, int] = {}  # By id: each one's steps since the last boundary.
 
     def expect(self, source: str) -> None:
         """`source` is in use, so those that run inside it count no longer."""
-        if SOURCES.index(source) < SOURCES.index(self._source):
-            self._source = source
+        self._in_use.add(source)
+
+    def release(self, source: str) -> None:
+        if source != "optimizer":
+            self._in_use.discard(source)
 
     def on_step(self, source: str, stepper: object, own_count: int = 0) -> None:
         """`own_count` is the trainer's number of completed steps, if it keeps one."""
-        if source != (self._source if self.only == "auto" else self.only):
+        if source != (min(self._in_use, key=SOURCES.index) if self.only == "auto" else self.only):
             return
         key = id(stepper)
-        if key in self._counts:
-            count = max(self._counts[key] + 1, self._completed, own_count)
-        else:
-            # A newcomer belongs to the iteration that has just been counted, unless it is alone.
-            count = max(self._completed + (self._last not in self._counts), own_count)
-            self._last = key
-            weakref.finalize(stepper, self._counts.pop, key, None).atexit = False
-        self._counts[key] = count
-        if count > self._completed + 1 or self._last not in self._counts:
-            self._last = key  # The other has stopped.
-        if key == self._last and count > self._completed:
-            self._completed = count
-            self._end_step(count)
+        if key not in self._ahead:
+            weakref.finalize(stepper, self._forget, source, key).atexit = False
+            self._ahead[key] = 0
+            if self._completed == 1 and self._leader is not None:
+                self._leader = key  # The first iteration has turned out to end with this one.
+                return
+        self._ahead[key] += 1
+        if self._leader is None or self._ahead[key] > 1:
+            self._leader = key  # The other has stopped, or sits iterations out.
+        if key == self._leader:
+            self._completed = max(self._completed + self._ahead[key], own_count)
+            self._ahead = dict.fromkeys(list(self._ahead), 0)
+            self._end_step(self._completed)
+
+    def _forget(self, source: str, key: int) -> None:
+        self._ahead.pop(key, None)
+        if self._leader == key:
+            self._leader = None
+            self.release(source)

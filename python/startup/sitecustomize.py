@@ -1,4 +1,4 @@
-"""What `muster exec` and `--observe` put first on PYTHONPATH, for every Python to import at start."""
+"""What `muster exec` and `--observe` put first on PYTHONPATH, for each Python to import."""
 
 import os
 import sys

@@ -79,8 +79,9 @@ absl::Status Job::OnHello(const v1::Hello& hello, absl::Time now) {
 }
 
 absl::Status Job::OnReport(const AgentId& agent, const v1::Report& report, absl::Time now) {
-  if (roster_.has_guests() && roster_.Find(agent) != nullptr)
+  if (roster_.has_guests() && roster_.Find(agent) != nullptr) {
     return OnGuestsReport(agent, report, now);
+  }
   MUSTER_ASSIGN_OR_RETURN(const bool current, IsCurrent(agent, report.generation()));
   if (!current) return absl::OkStatus();
   const Host& host = *roster_.Find(agent);
@@ -278,7 +279,10 @@ v1::Directive Job::DirectiveFor(const Host& host) const {
   const bool may_leave = roster_.has_guests() && host.report().leaving() && host.report().idle();
   directive.set_order(may_leave ? v1::ORDER_EXIT : record.order());
   directive.set_failure(lifecycle_.current_failure());
-  directive.set_stop_requested(record.stop_requested());
+  // A host for which the job has no ranks may be running another job.
+  const bool is_stranger =
+      rivals_since_.contains(host.agent()) || (roster_.complete() && !roster_.HasRanks(host));
+  directive.set_stop_requested(record.stop_requested() && !is_stranger);
   *directive.mutable_report_interval() = ToProto(roster_.report_interval());
   if (!roster_.HasRanks(host)) return directive;
 

@@ -90,6 +90,7 @@ class Job {
   MadeGroups made_groups_;
 
   record::Job saved_record_;
+  std::map<AgentId, absl::Time> rivals_since_;
   std::set<AgentId> needs_directive_;
   bool all_need_directives_ = false;
   bool urgent_ = false;

@@ -3,6 +3,12 @@
 #include "server/state/job.h"
 
 namespace muster::server {
+namespace {
+
+// For word that the ranks' earlier owners have ended.
+constexpr absl::Duration kRivalPatience = absl::Seconds(5);
+
+}  // namespace
 
 absl::Status Job::OnGuestsReport(const AgentId& agent, const v1::Report& report, absl::Time now) {
   const Host& host = *roster_.Find(agent);
@@ -20,9 +26,12 @@ absl::Status Job::OnGuestsReport(const AgentId& agent, const v1::Report& report,
     BeginGeneration();
     all_need_directives_ = urgent_ = true;
   }
-  if (arrival == Arrival::kRival) {
-    Warn(StrCat("host ", host.name(), " has ranks that another host is running; ",
-                "if these are two jobs, give each its own --job"));
+  if (arrival != Arrival::kRival) {
+    rivals_since_.erase(agent);
+  } else if (now - rivals_since_.try_emplace(agent, now).first->second >= kRivalPatience) {
+    rivals_since_.erase(agent);
+    return absl::AlreadyExistsError(
+        "another job in this folder has these ranks; give each its own --job");
   }
   const bool is_seated = arrival == Arrival::kCurrent || arrival == Arrival::kRestart;
   if (is_seated) Seat(host, report.guests());

@@ -135,7 +135,11 @@ bool Lifecycle::Advance(const Roster& roster, absl::Time now) {
   }
   if (!is_ending() && !all(staying)) record_.set_state(v1::JOB_STATE_FAILED);
   if (is_ending()) {
-    if (all([&](const Host* host) { return idle(host) || roster.IsLost(*host, now); })) {
+    const auto is_gone = [&](const Host* host) {
+      return idle(host) || roster.IsLost(*host, now) ||
+             (roster.complete() && !roster.HasRanks(*host));
+    };
+    if (all(is_gone)) {
       const bool failed = record_.state() == v1::JOB_STATE_FAILED;
       Move(failed ? v1::JOB_STATE_FAILED : v1::JOB_STATE_FINISHED, v1::ORDER_EXIT);
     }

@@ -55,8 +55,9 @@ v1::GetStatusResponse GetStatus(const Job& job, absl::Time now) {
   status.mutable_warnings()->Assign(roster.warnings().begin(), roster.warnings().end());
   status.mutable_warnings()->MergeFrom(record.warnings());
   if (!record.layout_is_open() && record.warnings().empty()) {
-    if (auto warning = job.made_groups().Disagreement(roster.layout()))
+    if (auto warning = job.made_groups().Disagreement(roster.layout())) {
       status.add_warnings(*warning);
+    }
   }
 
   std::optional<int64_t> least_step;
@@ -70,6 +71,7 @@ v1::GetStatusResponse GetStatus(const Job& job, absl::Time now) {
   status.set_step(least_step.value_or(0));
   for (int rank = 0; rank < roster.world(); ++rank) {
     const v1::RankState state = roster.StateOf(rank, now);
+    if (state == v1::RANK_STATE_RUNNING) status.set_num_running(status.num_running() + 1);
     if (state != v1::RANK_STATE_RUNNING && state != v1::RANK_STATE_FINISHED) {
       status.add_missing(rank);
     }

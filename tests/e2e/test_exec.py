@@ -75,7 +75,7 @@ def test_a_signal_reaches_the_launcher_once(job, to_group):
 
 
 def test_a_restart_is_a_new_generation_and_stop_ends_the_launcher(job):
-    running = job.start(f"muster exec -- {LAUNCHER} 2 0,1 1 {TEST_WORKER} train")
+    running = job.start("muster exec -- sh -c", f"{LAUNCHER} 2 0,1 9 {TEST_WORKER} train; true")
     job.ask("status --wait")
     first = job.pids()
     os.kill(first[1], signal.SIGKILL)
@@ -83,12 +83,13 @@ def test_a_restart_is_a_new_generation_and_stop_ends_the_launcher(job):
     status = job.ask("status --wait")
     assert status["failure"]["rank"] == 1
     second = job.pids()
+    launcher = int(Path(f"/proc/{second[0]}/stat").read_text().split()[3])
     assert not set(first) & set(second)
     job.wait_for_step(3)
 
     assert job.ask("stop")["state"] == "finished"
     assert running.finish() == -signal.SIGTERM
-    assert not any(map(is_alive, second))
+    assert not any(map(is_alive, [launcher, *second]))
     assert not warnings_in(running.output)
 
 
@@ -191,6 +192,28 @@ def test_srun_with_a_task_for_each_gpu_and_the_plugin_alone(job):
     job.ask("stop")
     assert [task.finish() for task in tasks] == [-signal.SIGTERM] * 4
     assert not any(warnings_in(task.output) for task in tasks)
+
+
+def test_the_task_with_the_daemon_stays_for_ranks_that_end_long_after_its_own(job):
+    def task(rank, script):
+        variables = {"RANK": str(rank), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+        return job.start("muster exec -- bash -c", script, env=variables)
+
+    first = task(
+        1, f"echo started; until [ -e there ]; do sleep 0.1; done; {TEST_WORKER} coordinates"
+    )
+    wait_for(lambda: first.output)
+    last = task(0, f"exec {TEST_WORKER} linger")
+    wait_for(lambda: job.ask("status")["num_joined"])
+    (job.directory / "there").touch()
+    assert (last.finish(), first.finish()) == (0, 0)
+    assert job.ask("status")["state"] == "finished"
+
+
+def test_a_configuration_may_come_through_a_pipe(job):
+    config = """<(echo '{"comms_logger": {"enabled": true}}')"""
+    job.run("bash -c", f"muster exec --require --profile-config {config} -- true")
+    assert job.ask("profile show")["enabled"]
 
 
 def test_a_rank_on_a_host_with_no_agent_starts_one(job):

@@ -98,11 +98,13 @@ def test_exec_on_each_host_finds_the_others_from_the_launch_line(job, on):
         "import torch, torch.distributed as dist\n"
         "dist.init_process_group('gloo')\n"
         "dist.all_reduce(torch.ones(1))\n"
+        "dist.destroy_process_group()\n"
     )
     for rank, host in reversed(list(enumerate(ADDRESSES))):
         job.start(
-            f"{on[host]} muster exec --profile all_reduce -- {sys.executable} -m torch.distributed.run "
-            f"--nnodes 2 --node-rank {rank} --master-addr {ADDRESSES['n1']} {script}",
+            f"{on[host]} muster exec --profile all_reduce -- {sys.executable} "
+            f"-m torch.distributed.run --nnodes 2 --node-rank {rank} "
+            f"--master-addr {ADDRESSES['n1']} {script}",
             env={"GLOO_SOCKET_IFNAME": "eth0"},
         )
     assert [process.finish() for process in job.processes] == [0, 0]

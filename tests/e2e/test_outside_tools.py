@@ -1,4 +1,4 @@
-"""NVTX ranges and the CUDA profiler's switch, as a stand-in for the tool and the driver sees them."""
+"""NVTX ranges and the CUDA profiler's switch, as stand-ins for a tool and the driver see them."""
 
 import pytest
 from harness import BUILD, TEST_WORKER, wait_for

@@ -54,6 +54,12 @@ Status Train(Session& session) {
   }
 }
 
+// As a rank that saves the last checkpoint.
+Status Linger(Session& /*session*/) {
+  Nap(12'000);
+  return {};
+}
+
 // The child returns from main, as a DataLoader's worker may.
 Status Fork(Session& session) {
   MUSTER_ASSIGN_OR_RETURN(const muster::Group world, session.GetGroup("world"));
@@ -80,6 +86,7 @@ Status Run(const std::string& name) {
                                                              {"pairs", ReduceInPairs},
                                                              {"idle", Idle},
                                                              {"train", Train},
+                                                             {"linger", Linger},
                                                              {"fork", Fork},
                                                              {"abandon", Abandon}};
   MUSTER_ASSIGN_OR_RETURN(Session session, Session::Init());

@@ -1,7 +1,5 @@
 #include "tests/plugin/nccl_replay.h"
 
-#include <atomic>
-
 namespace muster::test {
 
 using namespace internal::nccl;  // NOLINT(google-build-using-namespace)
@@ -29,9 +27,9 @@ void Lane::Run(const std::stop_token& stop) {
 }
 
 ReplayedCommunicator::ReplayedCommunicator(const Profiler& plugin, int rank, int size,
-                                           const char* name)
+                                           const char* name, uint64_t id)
     : plugin_(plugin), rank_(rank) {
-  plugin.init(&context_, 0xABC, &nccl_mask, name, 1, size, rank, nullptr);
+  plugin.init(&context_, id, &nccl_mask, name, 1, size, rank, nullptr);
 }
 
 ReplayedCommunicator::~ReplayedCommunicator() {

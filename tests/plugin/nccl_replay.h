@@ -1,6 +1,7 @@
 // Calls a profiler plugin as NCCL 2.28 does: in its order, from its threads, and with its quirks.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -13,6 +14,7 @@
 namespace muster::test {
 
 inline int nccl_mask = 0;  // One for the process.
+inline std::atomic<uint64_t> last_communicator_id = 0xABB;
 
 struct NcclCall {
   const char* func = "AllReduce";
@@ -44,7 +46,7 @@ class Lane {
 class ReplayedCommunicator {
  public:
   ReplayedCommunicator(const internal::nccl::Profiler& plugin, int rank, int size,
-                       const char* name = nullptr);
+                       const char* name = nullptr, uint64_t id = ++last_communicator_id);
   ~ReplayedCommunicator();
 
   // One ncclGroupStart and ncclGroupEnd. The kernel's events follow later.

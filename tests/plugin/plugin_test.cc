@@ -37,8 +37,9 @@ void WaitFor(Condition holds) {
 class Plugin : public testing::Test {
  protected:
   void SetUp() override {
-    if (Observer::has_tried())
+    if (Observer::has_tried()) {
       GTEST_SKIP() << "each test needs a process of its own, as ctest gives";
+    }
     ASSERT_NE(dlopen(FAKE_DRIVER, RTLD_NOW), nullptr);
     setenv("FAKE_GPUS", "3", 1);
     setenv("MUSTER_AGENT", agent_.ContactFor(0).socket.c_str(), 1);
@@ -176,6 +177,15 @@ TEST_F(Plugin, CapturedOpsAndMustersOwnAreNeitherNotedNorTimed) {
   world.Drain();
   EXPECT_EQ(page_.num_notes, 0);
   EXPECT_EQ(Mask() & kOnTheGpu, nccl::kKernelLaunch);
+}
+
+TEST_F(Plugin, AProcessWithSeveralGpusCountsEachOpOnce) {
+  ReplayedCommunicator first(kPlugin, 0, 4, nullptr, /*id=*/1);
+  ReplayedCommunicator second(kPlugin, 1, 4, nullptr, /*id=*/1);
+  Select(true);
+  first.Issue({{}});
+  second.Issue({{}});
+  EXPECT_THAT(Described(), ElementsAre("all_reduce world 1024 5000ns"));
 }
 
 TEST_F(Plugin, BesideTheHooksItOnlyAddsTimesToTheirOps) {

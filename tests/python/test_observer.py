@@ -6,6 +6,7 @@ from pathlib import Path
 
 import muster
 import pytest
+import torch
 from harness import BUILD
 from muster_observer.steps import Steps
 
@@ -74,9 +75,10 @@ def test_by_hand_it_takes_up_what_is_there_and_leaves_the_steps_to_a_session(job
         muster.observe_torch()
         session = muster.init()
         optimizer = torch.optim.SGD([torch.zeros(1)])
-        for step in range(3):
+        while session.completed_steps < 3:
             all_reduce(torch.ones(2))
             muster.aggregate_loss(torch.tensor(1.0), 1)
+            optimizer.step()
             optimizer.step()
             session.step()
             optimizer.step()
@@ -99,6 +101,62 @@ def test_by_hand_it_takes_up_what_is_there_and_leaves_the_steps_to_a_session(job
     assert [step["num_ranks"] for step in job.ask("steps")["steps"]] == [1, 1, 1]
 
 
+def test_odd_optimizers_are_counted_once_and_compiled_ones_are_not_broken(job, run_script):
+    script = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        weight = torch.ones(1, requires_grad=True)
+        torch.optim.SGD([weight])
+
+        class Child(torch.optim.SGD):
+            def step(self):
+                super().step()
+
+        optimizer, scaler = Child([weight]), torch.amp.GradScaler("cpu")
+        for factor in (1.0, torch.inf, 1.0):
+            optimizer.zero_grad()
+            scaler.scale(weight.sum() * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+        class Own(torch.optim.Optimizer):
+            @torch.no_grad()
+            def step(self):
+                weight.mul_(2)
+
+        own, builtin = Own([weight], {}), torch.optim.SGD([weight])
+        torch.compile(lambda: own.step(), backend="eager", fullgraph=True)()
+        for _ in range(2):
+            torch.compile(lambda: builtin.step(), backend="eager")()
+    """
+    run_script("-n 1 --observe", script)
+    assert [step["step"] for step in job.ask("steps")["steps"]] == [0, 1, 2, 4]
+
+
+def test_nccls_backend_is_known_and_without_kernels_an_op_has_only_its_issue(job, run_script):
+    if not torch.distributed.is_nccl_available():
+        pytest.skip("this PyTorch has no NCCL")
+    script = """
+        import ctypes, torch, torch.distributed as dist
+        from muster_observer import native
+        dist.init_process_group("gloo")
+
+        # With no GPU there is no such object, but its class can be read through a table's address.
+        library = ctypes.CDLL("libtorch_cuda.so")
+        table = ctypes.addressof(ctypes.c_char.in_dll(library, "_ZTVN4c10d16ProcessGroupNCCLE"))
+        stand_in, ranks = ctypes.c_void_p(table + 16), (ctypes.c_int * 1)(0)
+        add_backend = native._library.muster_observer_add_backend
+        report(add_backend(ctypes.byref(stand_in), 1, ranks, 1, b""))
+
+        native.add_backend(dist.group.WORLD._get_backend(torch.device("cpu")), True, [0], "world")
+        dist.all_reduce(torch.ones(2))
+        dist.destroy_process_group()
+    """
+    assert run_script("-n 1 --observe --profile", script) == [None]
+    [row] = job.ask("timings")["timings"]
+    assert (row["bytes"], row["clock"], row["algbw_gbytes_per_s"]) == (8, "issue", None)
+
+
 def test_on_a_backend_that_it_does_not_know_it_says_so_and_the_job_runs(job):
     script = job.directory / "script.py"
     script.write_text(
@@ -108,6 +166,7 @@ def test_on_a_backend_that_it_does_not_know_it_says_so_and_the_job_runs(job):
         "for _ in range(2):\n"
         "    dist.all_reduce(torch.ones(1), group=dist.new_group(backend='fake'))\n"
         "dist.all_reduce(torch.ones(1))\n"
+        "dist.destroy_process_group()\n"
     )
     done = job.run(
         f"muster run -n 1 --observe --profile --step-on none -- {sys.executable} {script}",
@@ -130,7 +189,7 @@ class Optimizer:
 
 
 def steps_for(calls, only="auto"):
-    """A letter steps that optimizer, and a capital one that engine. `-` lets all go. `|` marks an end."""
+    """A letter steps an optimizer, a capital an engine, and `-` frees them. `|` marks an end."""
     marks, steppers = [], {}
     steps = Steps(only, lambda count: marks.append(f"|{count} "))
     for letter in calls:
@@ -149,6 +208,9 @@ def test_a_step_is_one_iteration_however_many_optimizers_it_has():
     assert steps_for("aaa") == "a|1 a|2 a|3"
     assert steps_for("ababab") == "a|1 bab|2 ab|3"
     assert steps_for("ababaaa") == "a|1 bab|2 aa|4 a|5"
+    assert steps_for("aaabbb") == "a|1 a|2 a|3 bb|5 b|6"
+    assert steps_for("aabaaba") == "a|1 a|2 ba|3 a|4 ba|5"
+    assert steps_for("EaE-aa") == "E|1 aE|2 -a|3 a|4"
     assert steps_for("aa-bb") == "a|1 a|2 -b|3 b|4"
     assert steps_for("EaaEaaE") == "E|1 aaE|2 aaE|3"
     assert steps_for("EaEa", only="optimizer") == "Ea|1 Ea|2"

@@ -109,11 +109,22 @@ TEST(Guests, ThoseOfAnotherJobTakeNothingFromRunningOnes) {
   Must(cluster.Send("c", Launched(2, 8, {7})));
   EXPECT_EQ(cluster.Status().generation(), 1);
   EXPECT_THAT(cluster.Hosts(), ElementsAre("a", "b", "a", "b"));
-  EXPECT_THAT(cluster.Status().warnings(), ElementsAre(HasSubstr("two jobs")));
+  cluster.job->Stop();
+  cluster.Advance();
+  EXPECT_TRUE(cluster.directives["a"].stop_requested());
+  EXPECT_FALSE(cluster.directives["c"].stop_requested());
+  for (int second = 0; second < 5; ++second) {
+    Must(cluster.Send("c", Launched(2, 8, {7})));
+    cluster.Launch(1);
+    cluster.Advance(absl::Seconds(1));
+  }
+  EXPECT_THAT(std::string(cluster.Send("c", Launched(2, 8, {7})).message()),
+              HasSubstr("its own --job"));
 
   EXPECT_FALSE(cluster.Send("c", Launched(3, 4, {4})).ok());
   EXPECT_FALSE(cluster.Send("c", Launched(3, 4, {2, 2})).ok());
-  EXPECT_THAT(std::string(cluster.Join(HelloFrom("d", 4)).message()), HasSubstr("muster exec"));
+  EXPECT_THAT(std::string(GuestCluster().Join(HelloFrom("d", 4)).message()),
+              HasSubstr("muster exec"));
 }
 
 TEST(Guests, TheJobEndsAsItsLauncherDoesOnceEveryHostHasReported) {

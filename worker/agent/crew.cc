@@ -123,8 +123,9 @@ void Crew::OnEnded(Worker& worker, bool succeeded, const std::string& ending,
     worker.TerminateBy(now + kErrorGrace);
     worker.KillBy(now + kFailureGrace);
   }
-  if (dead)
+  if (dead) {
     Halt(DescribeDeath(layout_, worker.page.rank(), setup_.host.name(), worker.page.status()), now);
+  }
 }
 
 void Crew::Halt(const std::string& failure, Clock::time_point now) {

@@ -36,8 +36,9 @@ class GuestAgent final : public AgentLoop {
  private:
   // To a guest, its launch stands for the generation, which the daemon may not have begun yet.
   Result<int64_t> GenerationFor(int64_t theirs) const override {
-    if (theirs != guests_.launch())
+    if (theirs != guests_.launch()) {
       return FailedPrecondition("the launcher has replaced this worker");
+    }
     if (guests_.failure().empty()) return directive().generation();
     return Error(StatusCode::kAborted, "the job has failed: ", guests_.failure());
   }
@@ -99,7 +100,7 @@ class GuestAgent final : public AgentLoop {
     guests_.Direct(directive(), address());
     if (!directive().stop_requested() || before.stop_requested()) return;
     guests_.ExpectEnd();
-    if (launcher_.valid()) kill(parent_, SIGTERM);  // `muster exec` passes it on.
+    if (ipc::Send(launcher_, launcher_line::kStop).ok()) kill(parent_, SIGCHLD);  // To wake it.
     terminate_at_ = now() + kLauncherGrace;
     kill_at_ = now() + kGuestGrace;
   }

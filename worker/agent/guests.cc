@@ -47,8 +47,9 @@ Result<int> Guests::Admit(int rank, int world, pid_t pid, Clock::time_point now)
 void Guests::Direct(const v1::Directive& directive, const std::string& address) {
   const v1::Assignment& assignment = directive.assignment();
   if (!directive.has_assignment() || assignment.launch() != launch_) return;
-  if (absl::StatusOr<Layout> layout = FromProto(assignment.layout()); layout.ok())
+  if (absl::StatusOr<Layout> layout = FromProto(assignment.layout()); layout.ok()) {
     layout_ = *layout;
+  }
   for (int index = 0; index < assignment.ranks_size(); ++index) {
     const auto guest = guests_.find(assignment.ranks(index));
     if (guest != guests_.end()) guest->second.page.Direct(directive, index, address);

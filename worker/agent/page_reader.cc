@@ -30,8 +30,9 @@ void PageReader::Read(Clock::time_point now, v1::WorkerStatus& status, Batcher& 
   ReadSteps(status, batcher);
   page_->groups.Drain([&](const GroupRecord& record) {
     const std::span runs(record.runs.data(), std::min<size_t>(record.num_runs, record.runs.size()));
-    if (const auto ranks = RanksIn(runs, kMaxWorldSize))
+    if (const auto ranks = RanksIn(runs, kMaxWorldSize)) {
       batcher.AddGroup(*ranks, Printable(record.hint.view()));
+    }
   });
 
   const uint64_t latest = page_->num_notes.load() - 1;

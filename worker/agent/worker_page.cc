@@ -54,8 +54,9 @@ bool WorkerPage::Read(Clock::time_point now, Batcher& batcher) {
   const auto found = version != found_version_ ? page_->found_layout.Read() : std::nullopt;
   if (found) {
     found_version_ = version;
-    if (const auto layout = Layout::Create(found->spec()); layout.ok())
+    if (const auto layout = Layout::Create(found->spec()); layout.ok()) {
       found_layout_ = ToProto(*layout);
+    }
   }
   return found || status_.phase() != before.phase() || status_.observed() != before.observed() ||
          status_.applied_revision() != before.applied_revision() ||

@@ -4,11 +4,13 @@ namespace muster::internal {
 
 Status Profiler::EndStep(int64_t completed_steps, Stream stream) {
   const Clock::time_point now = Clock::now();
-  if (observer_counts() && completed_steps == step()) {
+  if (recorder_.stepper() == Recorder::Stepper::kObserver) observed_steps_ = recorder_.step();
+  if (completed_steps > 0 && completed_steps <= observed_steps_) {
     steps_->Start(now);  // The step has its record.
   } else {
     MUSTER_RETURN_IF_ERROR(steps_->EndStep(completed_steps - 1, now, stream));
   }
+  completed_steps_ = completed_steps;
   recorder_.EndStep(Recorder::Stepper::kSession, completed_steps, now);
   return {};
 }

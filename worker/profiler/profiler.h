@@ -18,12 +18,11 @@ class Profiler {
   [[gnu::always_inline]] Region Begin(const OpIdentity& identity, uint64_t sequence, uint64_t bytes,
                                       bool asked_for, Stream stream) {
     if (!recorder_.Note(identity, sequence, bytes, asked_for)) return {};
-    return timer_.Begin({identity, step(), bytes}, stream);
+    return timer_.Begin({identity, recorder_.step(), bytes}, stream);
   }
 
-  int64_t step() const { return recorder_.step(); }
-  // The count once the session has ended this step, which the observer may have done before it.
-  int64_t next_step() const { return step() + (observer_counts() ? 0 : 1); }
+  // By the session's own count, whatever an observer has made of the steps so far.
+  int64_t step() const { return completed_steps_.load(std::memory_order_relaxed); }
   StepClock& steps() { return *steps_; }
   Status EndStep(int64_t completed_steps, Stream stream);
 
@@ -34,11 +33,12 @@ class Profiler {
   void DropUnfinished() { timer_.DropUnfinished(); }
 
  private:
-  bool observer_counts() const { return recorder_.stepper() == Recorder::Stepper::kObserver; }
-
   Recorder& recorder_;
   OpTimer timer_;
   std::unique_ptr<StepClock> steps_;
+  std::atomic<int64_t> completed_steps_ = 0;
+  std::atomic<int64_t> observed_steps_ =
+      0;  // Those that the observer recorded before this took over.
 };
 
 }  // namespace muster::internal

@@ -180,7 +180,7 @@ Region Session::Timed(const RegionKind& kind, uint64_t bytes, const CallOptions&
                        call.stream);
 }
 
-Status Session::Step(Stream stream) { return StepTo(state_->profiler.next_step(), stream); }
+Status Session::Step(Stream stream) { return StepTo(step() + 1, stream); }
 
 Status Session::StepTo(int64_t completed_steps, Stream stream) {
   if (completed_steps < 0) {

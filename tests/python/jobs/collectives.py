@@ -9,6 +9,8 @@ from torch.distributed import _functional_collectives as functional
 from torch.distributed import all_reduce as bound_at_import
 from torch.distributed.device_mesh import init_device_mesh
 
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # A throwaway.
+dist.destroy_process_group()
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("tp", "dp_shard"))

@@ -33,3 +33,4 @@ arguments = transformers.TrainingArguments(
 rows = [{"inputs": row} for row in torch.randn(64, 16)]
 transformers.Trainer(Model(), arguments, train_dataset=rows, callbacks=[Watch()]).train()
 witness.write()
+torch.distributed.destroy_process_group()

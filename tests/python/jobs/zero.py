@@ -32,3 +32,4 @@ for step in range(witness.STEPS):
     witness.end_step()
     logged.append(logged_counts())
 witness.write(logged={name: count - logged[0].get(name, 0) for name, count in logged[3].items()})
+torch.distributed.destroy_process_group()

@@ -110,34 +110,46 @@ bool DeviceTimes::Settle(Slot& slot, Clock::time_point now) {
   const int64_t call_ns = slot.call_ns;
   const Progress progress = slot.Read();
   if (progress != std::exchange(slot.seen, progress)) slot.last_change = Clock::now();
+  if (call_ns == 0) return false;
+
   const Clock::duration quiet = now - slot.last_change;
   const bool by_channels = slot.stopwatch == Stopwatch::kChannelTimers;
-  const bool ran = by_channels && progress.ended > 0 && progress.ended == progress.started;
   const bool all_queued = progress.queued >= progress.announced;
+  const bool has_started = by_channels && progress.started > 0;
+  const bool has_ended =
+      has_started && progress.ended == progress.started &&
+      ((all_queued && progress.ended >= progress.channels) || quiet > kChannelPatience);
+  // As in a group of one.
+  const bool has_no_kernel =
+      progress.announced == 0 || slot.launched_ns == 0U ||
+      (by_channels && progress.channels == 0 && (all_queued || quiet > kQueuePatience)) ||
+      (slot.may_go_unseen && !has_started && quiet > kQueuePatience);
 
-  if (call_ns == 0) return false;
-  if (call_ns < 0) {
-    recorder_.Drop();
-  } else if (slot.launched_ns.value_or(0) > 0 && !by_channels) {
+  const bool succeeded = call_ns > 0;
+  if (succeeded && !by_channels && slot.launched_ns > 0U) {
     Publish(slot, TimeSource::kCudaEvents, slot.launched_ns.value_or(0));
-  } else if (ran &&
-             ((all_queued && progress.ended >= progress.channels) || quiet > kChannelPatience)) {
-    const uint64_t start = slot.first_start_ns;
-    const uint64_t end = slot.last_end_ns;
-    const nanoseconds longest_possible = Clock::now() - slot.began + seconds(1);
-    const bool plausible =
-        start != 0 && end > start && std::cmp_less(end - start, longest_possible.count());
-    plausible ? Publish(slot, TimeSource::kNcclKernel, end - start) : recorder_.Drop();
-  } else if (progress.announced == 0 || slot.launched_ns ||
-             (slot.may_go_unseen && progress.started == 0 && quiet > kQueuePatience) ||
-             (by_channels && progress.channels == 0 && (all_queued || quiet > kQueuePatience))) {
-    Publish(slot, TimeSource::kIssue, call_ns);  // No kernel was seen, as in a group of one.
-  } else if (quiet > kKernelPatience) {
+  } else if (succeeded && has_ended) {
+    PublishChannelTime(slot);
+  } else if (succeeded && has_no_kernel) {
+    Publish(slot, TimeSource::kIssue, call_ns);
+  } else if (!succeeded || quiet > kKernelPatience) {
     recorder_.Drop();
   } else {
     return false;
   }
   return true;
+}
+
+// NCCL's ring of timers can be overwritten before it is read.
+void DeviceTimes::PublishChannelTime(Slot& slot) {
+  const uint64_t start = slot.first_start_ns;
+  const uint64_t end = slot.last_end_ns;
+  const nanoseconds longest_possible = Clock::now() - slot.began + seconds(1);
+  if (start != 0 && end > start && std::cmp_less(end - start, longest_possible.count())) {
+    Publish(slot, TimeSource::kNcclKernel, end - start);
+  } else {
+    recorder_.Drop();
+  }
 }
 
 void DeviceTimes::Publish(Slot& slot, TimeSource clock, uint64_t duration_ns) {

@@ -74,14 +74,15 @@ class DeviceTimes {
   Slot* Find(Token token);
   // Publishes or drops the op if it is time, and returns whether it was.
   bool Settle(Slot& slot, Clock::time_point now);
+  void PublishChannelTime(Slot& slot);
   void Publish(Slot& slot, TimeSource clock, uint64_t duration_ns);
 
   Recorder& recorder_;
   std::array<Slot, kMaxOps> slots_;
   std::atomic<Token> last_token_ = 0;
   std::atomic<int> num_busy_ = 0;
-  std::array<std::atomic<uint64_t>, 256> awaited_ =
-      {};  // A batch is launched as soon as it is whole.
+  // A ring, since a batch is launched as soon as it is whole.
+  std::array<std::atomic<uint64_t>, 2 * kMaxOps> awaited_ = {};
   LaunchEvents launches_;
   std::mutex collector_mutex_;
 };

@@ -124,6 +124,39 @@ void* OnEvent(Observer& observer, ObservedGroup* group, const Event& event) {
   }
 }
 
+// The communicators that this process has. One with several GPUs has each several times.
+class Communicators {
+ public:
+  static Communicators& Get() {
+    static auto& all = *new Communicators;
+    return all;
+  }
+  // Null if it has this one already.
+  ObservedGroup* Add(uint64_t id, int size) {
+    const std::lock_guard lock(mutex_);
+    const auto [entry, is_new] = groups_.try_emplace(id);
+    if (is_new) entry->second.size = size;
+    return is_new ? &entry->second : nullptr;
+  }
+  void Remove(const void* group) {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(groups_, [&](const auto& entry) { return &entry.second == group; });
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<uint64_t, ObservedGroup> groups_;
+};
+
+void WarnOfSeveralGpus(const Observer& observer) {
+  static std::atomic<bool> has_warned = false;
+  if (observer.world() == 1 || ClaimFromEnvironment() || has_warned.exchange(true)) return;
+  std::fputs(
+      "muster: warning: this process has several GPUs but is one rank; if it is the only "
+      "one, set RANK=0 WORLD_SIZE=1\n",
+      stderr);
+}
+
 std::string GroupNameOf(const Observer& observer, uint64_t id, std::string_view name, int size) {
   if (!name.empty()) return std::string(name);
   return size == observer.world() ? "world" : StrCat("nccl-", std::hex, id);
@@ -146,14 +179,18 @@ int Init(void** context, uint64_t id, int* mask, const char* name, int /*num_nod
     return 0;
   }
   Observer& observer = **started;
-  observer.NoteContext(/*is_certain=*/true);
   observer.recorder().page().observed = 1;
   observer.mask().Follow(observer.recorder().is_timing());
   observer.mask().Attach(mask);
 
   const std::string_view given = name != nullptr ? name : "";
   if (given.starts_with(kOwnCommunicatorPrefix)) return 0;
-  auto* group = new ObservedGroup{.size = num_ranks};
+  ObservedGroup* group = Communicators::Get().Add(id, num_ranks);
+  if (group == nullptr) {
+    WarnOfSeveralGpus(observer);
+    return 0;
+  }
+  observer.NoteContext(/*is_certain=*/true);
   if (observer.mask().is_alone()) {
     group->name = observer.recorder().Intern(GroupNameOf(observer, id, given, num_ranks));
   }
@@ -191,7 +228,7 @@ int RecordState(void* handle, int state, const uint64_t* argument) {
 }
 
 int Finalize(void* context) {
-  delete static_cast<ObservedGroup*>(context);
+  Communicators::Get().Remove(context);
   return 0;
 }
 
