@@ -6,6 +6,9 @@ DEVICE ?= cpu
 KIT ?= build/gpu-kit
 # The simulated GPU is built against CUDA's real headers.
 HAS_CUDA = grep -qs 'MUSTER_FOUND_CUDA:INTERNAL=ON' build/CMakeCache.txt
+# Without cached bytecode, every worker would compile PyTorch again.
+PYTEST = PYTHONDONTWRITEBYTECODE= .venv/bin/pytest
+NEEDS_SIM = tests/e2e/test_gpu_check.py
 
 .PHONY: build python demo test bench gpu-kit gpu-check gpu-rehearsal lint format clean
 .NOTPARALLEL:
@@ -25,11 +28,14 @@ demo: build
 test:
 	@scripts/setup.sh test
 	$(call suite,release)
+	@scripts/install-python.sh $(CMAKE_FLAGS)
+	@# The end-to-end tests mostly wait, so the other presets are built meanwhile. A failed build
+	@# fails again below, where it is seen.
+	@if $(HAS_CUDA); then { $(call compile,sim,nice -n 19) && $(call compile,cpu,nice -n 19); } >/dev/null 2>&1; fi & \
+	$(PYTEST) tests/e2e --ignore $(NEEDS_SIM); status=$$?; wait; exit $$status
 	@if $(HAS_CUDA); then $(call suite,sim) && $(call suite,cpu); \
 	else echo "Skipped the simulated GPU's tests, which need a CUDA toolkit's headers and nccl.h."; fi
-	@scripts/install-python.sh $(CMAKE_FLAGS)
-	@# Without cached bytecode, every worker would compile PyTorch again.
-	PYTHONDONTWRITEBYTECODE= .venv/bin/pytest
+	$(PYTEST) $(NEEDS_SIM) tests/python
 
 bench: python
 	$(call compile,release) --target benchmarks
@@ -60,7 +66,7 @@ format:
 clean:
 	rm -rf build .venv
 
-# Each takes a preset.
+# Each takes a preset, and `compile` may take a prefix for the build.
 compile = cmake --preset $(1) --log-level=NOTICE -DMUSTER_TESTS=ON $(CMAKE_FLAGS) && \
-	cmake --build --preset $(1) --parallel $(JOBS)
+	$(2) cmake --build --preset $(1) --parallel $(JOBS)
 suite = $(call compile,$(1)) && ctest --preset $(1) --parallel 2 --progress

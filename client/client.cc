@@ -7,6 +7,7 @@
 #include "client/local_daemon.h"
 #include "common/text.h"
 #include "control/channel.h"
+#include "control/network.h"
 #include "muster/v1/job.grpc.pb.h"
 
 namespace muster::client {
@@ -69,10 +70,12 @@ class Client::Connection {
   std::unique_ptr<grpc::ClientContext> NewContext(absl::Duration timeout) const {
     auto context = std::make_unique<grpc::ClientContext>();
     context->AddMetadata(kAuthorizationKey, AuthorizationFor(info_.token));
+    context->AddMetadata(kUserKey, user_);
     context->set_deadline(absl::ToChronoTime(absl::Now() + std::max(timeout, kChangeover)));
     return context;
   }
 
+  const std::string user_ = UserAtHost();
   ConnectInfo info_;
   Stub stub_;
   std::optional<Process> reader_;  // The read-only daemon, if that is who answers.
@@ -154,6 +157,10 @@ absl::StatusOr<v1::ResetTimingsResponse> Client::ResetTimings() {
 
 absl::StatusOr<v1::ListStepsResponse> Client::ListSteps(const v1::ListStepsRequest& request) {
   return Call(&Stub::ListSteps, request);
+}
+
+absl::StatusOr<v1::ListEventsResponse> Client::ListEvents(const v1::ListEventsRequest& request) {
+  return Call(&Stub::ListEvents, request);
 }
 
 absl::StatusOr<v1::StopResponse> Client::Stop() {

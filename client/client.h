@@ -30,6 +30,7 @@ class Client {
   absl::StatusOr<v1::GetTimingsResponse> GetTimings(const v1::GetTimingsRequest& request);
   absl::StatusOr<v1::ResetTimingsResponse> ResetTimings();
   absl::StatusOr<v1::ListStepsResponse> ListSteps(const v1::ListStepsRequest& request);
+  absl::StatusOr<v1::ListEventsResponse> ListEvents(const v1::ListEventsRequest& request);
   // Also waits a moment for the daemon to let go of the folder, so that a new job can start there.
   absl::StatusOr<v1::StopResponse> Stop();
 

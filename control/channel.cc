@@ -36,7 +36,8 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const ConnectInfo& in
   if (info.certificate.empty()) {
     return grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);
   }
-  arguments.SetSslTargetNameOverride(kCertificateName);
+  arguments.SetSslTargetNameOverride(
+      info.server_name.empty() ? kCertificateName : Endpoint{info.server_name}.ToString());
   return grpc::CreateCustomChannel(
       target, grpc::SslCredentials({.pem_root_certs = info.certificate}), arguments);
 }

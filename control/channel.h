@@ -10,10 +10,12 @@
 
 namespace muster {
 
-// Every daemon's certificate has this name. A client trusts that one certificate alone, so it need
-// not know by which address it reaches the daemon.
+// Every certificate that Muster makes has this name. A client trusts that one certificate alone, so
+// it need not know by which address it reaches the daemon.
 inline constexpr char kCertificateName[] = "musterd";
 inline constexpr char kAuthorizationKey[] = "authorization";
+// Who a client says that it is, for the record of changes.
+inline constexpr char kUserKey[] = "muster-user";
 inline constexpr int kKeepaliveMs = 10'000;
 
 inline std::string AuthorizationFor(const std::string& token) { return "Bearer " + token; }

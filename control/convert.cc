@@ -2,6 +2,8 @@
 
 #include <set>
 
+#include <absl/strings/str_join.h>
+
 #include "common/errors.h"
 
 namespace muster {
@@ -97,6 +99,23 @@ google::protobuf::Duration ToProto(absl::Duration duration) {
 
 absl::Duration FromProto(const google::protobuf::Duration& duration) {
   return absl::Seconds(duration.seconds()) + absl::Nanoseconds(duration.nanos());
+}
+
+std::string DescribeSelection(const v1::Selection& selection) {
+  if (!selection.enabled()) return "off";
+  const std::string unlisted = selection.only_listed() ? "calls that ask for it" : "all ops";
+  std::string text =
+      StrCat("on, for ", selection.ops().empty() ? unlisted : absl::StrJoin(selection.ops(), ", "));
+  if (!selection.where().empty()) text += StrCat(", where ", selection.where());
+  if (selection.steps() > 0) text += StrCat(", for ", Plural(selection.steps(), "step"));
+  if (const absl::Duration window = FromProto(selection.duration());
+      window > absl::ZeroDuration()) {
+    text += StrCat(", for ", window);
+  }
+  if (selection.every() > 1) text += StrCat(", one step in ", selection.every());
+  if (selection.nvtx()) text += ", with NVTX ranges";
+  if (selection.cuda_profiler()) text += ", with the CUDA profiler";
+  return text;
 }
 
 std::string DescribeDeath(const Layout& layout, int rank, std::string_view host,

@@ -42,6 +42,8 @@ Histogram FromProto(const v1::Histogram& histogram);
 google::protobuf::Duration ToProto(absl::Duration duration);
 absl::Duration FromProto(const google::protobuf::Duration& duration);
 
+// "off", or "on, for all_reduce, where pp=1".
+std::string DescribeSelection(const v1::Selection& selection);
 // "rank 3 (host n2, pid 4711, tp=1 cp=0 dp=1 pp=0 ep=1) was killed by SIGKILL".
 std::string DescribeDeath(const Layout& layout, int rank, std::string_view host,
                           const v1::WorkerStatus& worker);

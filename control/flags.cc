@@ -8,6 +8,7 @@
 #include <absl/synchronization/mutex.h>
 
 #include "common/text.h"
+#include "control/job_folder.h"
 #include "control/log.h"
 
 namespace muster {
@@ -51,6 +52,14 @@ void AddJobFlag(CLI::App& app, JobOptions& options) {
   app.add_option("--job", options.folder,
                  "The job's folder [$MUSTER_JOB, or ./.muster, or ./.muster/$SLURM_JOB_ID]")
       ->type_name("DIR");
+  // As a variable, it also reaches the programs that this one starts.
+  const auto pass_on = [](const std::string& folder) {
+    setenv(kCredentialsVariable, std::filesystem::absolute(folder).c_str(), /*overwrite=*/1);
+  };
+  app.add_option_function<std::string>("--credentials", pass_on,
+                                       "A folder from `muster credentials` [$MUSTER_CREDENTIALS]")
+      ->type_name("DIR")
+      ->check(CLI::Validator(CLI::ExistingDirectory).description(""));
 }
 
 void AddTimeoutFlag(CLI::App& app, JobOptions& options) {
@@ -75,6 +84,17 @@ bool HasLayoutFlags(const CLI::App& app) {
                              [&](const char* flag) { return app.count(flag) > 0; });
 }
 
+void AddTlsFlags(CLI::App& app, TlsFiles& files) {
+  CLI::Option* certificate =
+      app.add_option("--tls-cert", files.certificate, "Your own certificate [one made for the job]")
+          ->type_name("FILE");
+  certificate->needs(
+      app.add_option("--tls-key", files.key, "Its key")->type_name("FILE")->needs(certificate));
+  app.add_option("--tls-ca", files.authority, "Its authority [in the certificate's file]")
+      ->type_name("FILE")
+      ->needs(certificate);
+}
+
 void AddDaemonFlags(CLI::App& app, DaemonOptions& options) {
   AddLayoutFlags(app, options.layout);
   app.add_option("--listen", options.listen,
@@ -83,6 +103,7 @@ void AddDaemonFlags(CLI::App& app, DaemonOptions& options) {
   app.add_option("--advertise", options.advertise,
                  "The address for connect.json [the one listened on, or this machine's]")
       ->type_name("HOST:PORT");
+  AddTlsFlags(app, options.tls);
   app.add_option("--max-restarts", options.max_restarts,
                  "How many times to start all workers again after one fails [0]")
       ->check(CLI::Range(0, 1'000'000).description(""));

@@ -15,12 +15,14 @@ namespace muster {
 
 enum ExitStatus { kExitDone = 0, kExitFailed = 1, kExitUsage = 2 };
 
+// --job and --credentials.
 void AddJobFlag(CLI::App& app, JobOptions& options);
 void AddTimeoutFlag(CLI::App& app, JobOptions& options);
 // --world and LAYOUT.
 void AddLayoutFlags(CLI::App& app, LayoutSpec& layout);
 // Whether any flag of LAYOUT was given.
 bool HasLayoutFlags(const CLI::App& app);
+void AddTlsFlags(CLI::App& app, TlsFiles& files);
 void AddDaemonFlags(CLI::App& app, DaemonOptions& options);
 void AddAgentFlags(CLI::App& app, AgentOptions& options);
 

@@ -6,6 +6,7 @@
 
 #include "common/text.h"
 #include "control/convert.h"
+#include "control/credentials.h"
 
 namespace muster {
 namespace {
@@ -28,7 +29,8 @@ absl::StatusOr<ConnectInfo> ConnectInfo::Parse(std::string_view json, std::strin
     const auto text = [&](const char* key) { return fields.at(key).get<std::string>(); };
     const bool has_certificate = fields.contains("certificate") && !fields["certificate"].is_null();
     ConnectInfo info = {std::string(Trim(text("address"))), std::string(Trim(text("token"))),
-                        has_certificate ? text("certificate") : ""};
+                        has_certificate ? text("certificate") : "",
+                        fields.value("server_name", "")};
     if (std::ranges::all_of(info.token, [](char c) { return c >= ' ' && c <= '~'; })) return info;
     return absl::DataLossError(StrCat("the token in ", source, " is not plain ASCII"));
   } catch (const nlohmann::json::parse_error& error) {
@@ -40,22 +42,35 @@ absl::StatusOr<ConnectInfo> ConnectInfo::Parse(std::string_view json, std::strin
   }
 }
 
+absl::StatusOr<ConnectInfo> ConnectInfo::Read(const fs::path& file) {
+  MUSTER_ASSIGN_OR_RETURN(const std::string json, ReadSmallFile(file));
+  return Parse(json, file.string());
+}
+
 std::string ConnectInfo::ToJson() const {
-  const nlohmann::ordered_json fields = {
+  nlohmann::ordered_json fields = {
       {"address", address}, {"token", token}, {"certificate", certificate}};
+  if (!server_name.empty()) fields["server_name"] = server_name;
   return fields.dump(2) + "\n";
 }
 
-JobFolder::JobFolder(const std::string& path) : path_(ChoosePath(path)) {}
+JobFolder::JobFolder(const std::string& path)
+    : path_(ChoosePath(path)), credentials_(Variable(kCredentialsVariable)) {}
 
 bool JobFolder::has_database() const {
   std::error_code ignored;
   return fs::exists(database_file(), ignored);
 }
 
-absl::StatusOr<ConnectInfo> JobFolder::ReadConnectInfo() const {
-  MUSTER_ASSIGN_OR_RETURN(const std::string json, ReadSmallFile(connect_file()));
-  return ConnectInfo::Parse(json, connect_file().string());
+absl::StatusOr<ConnectInfo> JobFolder::ReadConnectInfo(Role role) const {
+  const fs::path& folder = credentials_.empty() ? path_ : credentials_;
+  for (const Role tried : {Role::kOperator, role, Role::kAgent}) {
+    const fs::path file = folder / FileNameOf(tried);
+    if (access(file.c_str(), R_OK) == 0) return ConnectInfo::Read(file);
+  }
+  if (credentials_.empty()) return ConnectInfo::Read(connect_file());
+  return absl::FailedPreconditionError(
+      StrCat(folder.string(), " has neither a connect.json nor a readable ", FileNameOf(role)));
 }
 
 fs::path JobFolder::agent_log(std::string host) const {

@@ -10,15 +10,23 @@
 
 namespace muster {
 
-// connect.json: all that an agent or a client needs.
+inline constexpr char kCredentialsVariable[] = "MUSTER_CREDENTIALS";
+
+// An operator may do everything, an agent join the job, and a viewer only ask.
+enum class Role { kOperator, kAgent, kViewer };
+
+// connect.json, or another role's file: all that an agent or a client needs.
 struct ConnectInfo {
   static absl::StatusOr<ConnectInfo> Parse(std::string_view json, std::string_view source);
+  // NotFound if there is no such file.
+  static absl::StatusOr<ConnectInfo> Read(const std::filesystem::path& file);
   std::string ToJson() const;
   bool operator==(const ConnectInfo&) const = default;
 
   std::string address;
   std::string token;
   std::string certificate;  // In PEM. Empty for a daemon on loopback, which uses no TLS.
+  std::string server_name;  // Set for a certificate of the user's own, whose authority that is.
 };
 
 class JobFolder {
@@ -30,13 +38,17 @@ class JobFolder {
   std::filesystem::path connect_file() const { return path_ / "connect.json"; }
   std::filesystem::path database_file() const { return path_ / "state.db"; }
   std::filesystem::path key_file() const { return path_ / "tls.key"; }
+  std::filesystem::path certificate_file() const { return path_ / "tls.crt"; }
+  // MUSTER_CREDENTIALS, which takes the place of this folder's connect.json. Empty if it is not
+  // set.
+  const std::filesystem::path& credentials() const { return credentials_; }
   // Under `muster exec`, which leaves the job's own output alone.
   std::filesystem::path daemon_log() const { return path_ / "musterd.log"; }
   std::filesystem::path agent_log(std::string host) const;
   bool has_database() const;
 
-  // NotFound if there is none.
-  absl::StatusOr<ConnectInfo> ReadConnectInfo() const;
+  // The operator's, or failing that, what there is for an agent or a viewer. NotFound if none is.
+  absl::StatusOr<ConnectInfo> ReadConnectInfo(Role role = Role::kViewer) const;
 
   absl::Status Make() const;
   // Makes the folder if need be. The lock lasts until the descriptor is closed or the process dies.
@@ -51,6 +63,7 @@ class JobFolder {
   std::filesystem::path lock_file() const { return path_ / "lock"; }
 
   std::filesystem::path path_;
+  std::filesystem::path credentials_;
 };
 
 // Takes a lock on a whole file, in a way that NFS honours. AlreadyExists if it is held.

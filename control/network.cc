@@ -4,6 +4,7 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netdb.h>
+#include <pwd.h>
 
 #include <algorithm>
 #include <climits>
@@ -82,6 +83,14 @@ std::string Endpoint::ToString() const {
 std::string LocalHostName() {
   char name[HOST_NAME_MAX + 1] = "localhost";
   gethostname(name, sizeof(name) - 1);
+  return name;
+}
+
+std::string UserAtHost() {
+  const passwd* account = getpwuid(geteuid());
+  std::string name =
+      StrCat(account != nullptr ? account->pw_name : StrCat(geteuid()), "@", LocalHostName());
+  std::ranges::replace_if(name, [](char c) { return c < ' ' || c > '~'; }, '?');
   return name;
 }
 

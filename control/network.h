@@ -18,6 +18,8 @@ struct Endpoint {
 };
 
 std::string LocalHostName();
+// Who runs this program, in printable ASCII.
+std::string UserAtHost();
 
 // The numeric addresses of a host.
 absl::StatusOr<std::vector<std::string>> Resolve(const std::string& host);

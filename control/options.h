@@ -19,6 +19,13 @@ struct JobOptions {
   double timeout_seconds = 60;
 };
 
+// A certificate of the user's own.
+struct TlsFiles {
+  std::string certificate;
+  std::string key;
+  std::string authority;  // Empty if the certificate's file has it.
+};
+
 struct DaemonOptions {
   LayoutSpec layout;
   std::string listen = "127.0.0.1:0";
@@ -30,6 +37,7 @@ struct DaemonOptions {
   // The selection from the first step: a list of ops or "all", or else a DeepSpeed configuration.
   std::optional<std::string> profile;
   std::optional<std::string> profile_config;
+  TlsFiles tls;
 };
 
 struct AgentOptions {
@@ -41,6 +49,7 @@ struct AgentOptions {
   std::string log_dir;
   std::optional<std::string> data;
   std::optional<int64_t> steps;
+  bool is_spare = false;
   bool observe = false;
   std::string step_on = "auto";
   std::vector<std::string> command;  // Empty for the built-in trainer.

@@ -15,7 +15,8 @@ packages=(
   nlohmann-json3-dev pkgconf protobuf-compiler protobuf-compiler-grpc python3-venv
 )
 if [[ $purpose != build ]]; then
-  packages+=(iproute2 libbenchmark-dev libboost-context-dev libgmock-dev libgtest-dev python3-dev)
+  packages+=(iproute2 libbenchmark-dev libboost-context-dev libgmock-dev libgtest-dev openssl
+    python3-dev)
 fi
 if [[ $purpose == lint ]]; then
   packages+=(clang-format-19 clang-tidy-19 git libclang-rt-19-dev shellcheck)

@@ -2,6 +2,8 @@
 
 #include <chrono>
 
+#include <absl/time/clock.h>
+
 #include "control/log.h"
 
 namespace muster::server {
@@ -62,7 +64,7 @@ void Coordinator::Write(const std::function<absl::Status(Job&, absl::Time)>& cha
 
 absl::Status Coordinator::Step(Database& database) {
   mutex_.LockWhenWithTimeout(absl::Condition(this, &Coordinator::HasUrgentWork), kTick);
-  Job::Effects effects = job_->Advance(SteadyNow());
+  Job::Effects effects = job_->Advance(SteadyNow(), absl::Now());
   const bool ended = job_->lifecycle().has_ended();
   std::vector<Waiter> due;
   for (Waiter& waiter : std::exchange(waiters_, {})) {
@@ -74,8 +76,11 @@ absl::Status Coordinator::Step(Database& database) {
   absl::Status stored = database.Commit(effects.changes);
   for (const Waiter& waiter : due) waiter.done(stored);
   MUSTER_RETURN_IF_ERROR(stored);
-  for (const std::string& line : effects.news) LogInfo(line);
-  for (const std::string& line : effects.warnings) LogWarning(line);
+  for (const v1::Event& event : effects.events) {
+    const std::string& user = event.caller().user();
+    (event.kind() == v1::EVENT_KIND_WARNING ? LogWarning : LogInfo)(
+        event.message() + (user.empty() ? "" : ", by " + user));
+  }
 
   const absl::MutexLock lock(&mutex_);
   for (auto& [agent, message] : effects.messages) {

@@ -6,12 +6,12 @@
 #include "control/log.h"
 #include "control/process.h"
 #include "control/random_id.h"
+#include "server/presence.h"
 #include "server/rpc/rpc_server.h"
 
 namespace muster::server {
 namespace {
 
-constexpr size_t kTokenBytes = 32;
 constexpr size_t kJobIdBytes = 8;
 
 std::string DescribeLayout(const DaemonOptions& options) {
@@ -59,69 +59,13 @@ absl::StatusOr<std::unique_ptr<Job>> BeginJob(const DaemonOptions& options,
       {options.layout, options.max_restarts, options.has_guests, !options.declares_layout},
       predecessor_id);
   if (selection) {
-    MUSTER_ASSIGN_OR_RETURN(const auto response, job->SetProfiling(*selection, SteadyNow()));
+    v1::Caller starter;
+    starter.set_user(UserAtHost());
+    MUSTER_ASSIGN_OR_RETURN(const auto response,
+                            job->SetProfiling(*selection, SteadyNow(), starter));
     for (const std::string& warning : response.warnings()) LogWarning(warning);
   }
   return job;
-}
-
-// Where and as whom the daemon serves.
-struct Presence {
-  Endpoint listen;  // Numeric.
-  Endpoint advertised;
-  std::string token = RandomId(kTokenBytes);
-  std::optional<Identity> identity;
-};
-
-absl::StatusOr<Presence> ChoosePresence(const DaemonOptions& options) {
-  Presence presence;
-  MUSTER_ASSIGN_OR_RETURN(presence.listen, Endpoint::Parse(options.listen));
-  MUSTER_ASSIGN_OR_RETURN(const auto addresses, Resolve(presence.listen.host));
-  const bool meant_loopback =
-      IsNumeric(presence.listen.host) || presence.listen.host == "localhost";
-  const auto outward = std::ranges::find_if_not(addresses, IsLoopback);
-  if (outward != addresses.end()) {
-    presence.listen.host = *outward;
-  } else {
-    // Debian maps a machine's own name to 127.0.1.1, which is not what the user is asking for.
-    MUSTER_ASSIGN_OR_RETURN(presence.listen.host,
-                            meant_loopback ? addresses.front() : ReachableAddress());
-  }
-
-  presence.advertised = {presence.listen.host};
-  if (!options.advertise.empty()) {
-    MUSTER_ASSIGN_OR_RETURN(presence.advertised, Endpoint::Parse(options.advertise));
-  } else if (IsWildcard(presence.listen.host)) {
-    MUSTER_ASSIGN_OR_RETURN(presence.advertised.host, ReachableAddress());
-  }
-  const std::string& host = presence.advertised.host;
-  if (!IsPlainLoopback(presence.listen.host) || (!IsPlainLoopback(host) && host != "localhost")) {
-    MUSTER_ASSIGN_OR_RETURN(presence.identity, MakeIdentity(host));
-  }
-  return presence;
-}
-
-// Keeps the token, the certificate and the port, so that copies of connect.json stay good.
-void KeepEarlierPresence(const JobFolder& folder, Presence& presence) {
-  const absl::StatusOr<ConnectInfo> earlier = folder.ReadConnectInfo();
-  if (!earlier.ok() || earlier->token.size() != presence.token.size()) return;
-  presence.token = earlier->token;
-  const absl::StatusOr<Endpoint> address = Endpoint::Parse(earlier->address);
-  if (!address.ok() || address->host != presence.advertised.host) return;
-  if (presence.listen.port == 0) {
-    presence.listen.port = ProbePort({presence.listen.host, address->port}).value_or(0);
-  }
-  const absl::StatusOr<std::string> key = ReadSmallFile(folder.key_file());
-  if (presence.identity && key.ok() && !earlier->certificate.empty()) {
-    presence.identity = {earlier->certificate, *key};
-  }
-}
-
-ConnectInfo ConnectInfoOf(const Presence& presence, int port) {
-  Endpoint address = presence.advertised;
-  if (address.port == 0) address.port = port;
-  return {address.ToString(), presence.token,
-          presence.identity ? presence.identity->certificate : ""};
 }
 
 void AnnounceReady(UniqueFd ready, const ConnectInfo& info) {
@@ -136,7 +80,7 @@ absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& opti
   SignalQueue signals({SIGINT, SIGTERM, SIGHUP});
   MUSTER_RETURN_IF_ERROR(CheckLayout(options));
   MUSTER_ASSIGN_OR_RETURN(const std::optional<v1::Selection> selection, FirstSelection(options));
-  MUSTER_ASSIGN_OR_RETURN(Presence presence, ChoosePresence(options));
+  MUSTER_ASSIGN_OR_RETURN(Presence presence, Presence::Choose(options, folder.credentials()));
   MUSTER_ASSIGN_OR_RETURN(const UniqueFd lock, folder.Lock());
 
   absl::StatusOr<std::unique_ptr<Job>> earlier = LoadJob(folder);
@@ -146,7 +90,7 @@ absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& opti
   MUSTER_ASSIGN_OR_RETURN(const bool resume, ShouldResume(earlier_job, options));
   const record::Job before =
       earlier_job != nullptr ? earlier_job->lifecycle().record() : record::Job();
-  if (resume) KeepEarlierPresence(folder, presence);
+  if (resume) presence.KeepEarlier(folder);
   if (resume && before.max_restarts() != options.max_restarts) {
     LogWarning(StrCat("the resumed job keeps its --max-restarts ", before.max_restarts()));
   }
@@ -163,11 +107,9 @@ absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& opti
   MUSTER_ASSIGN_OR_RETURN(Database database,
                           Database::Open(folder.database_file(), Database::Access::kWrite));
   MUSTER_RETURN_IF_ERROR(coordinator.Step(database));
-  const ConnectInfo info = ConnectInfoOf(presence, server->port());
-  if (presence.identity) {
-    MUSTER_RETURN_IF_ERROR(WritePrivateFile(folder.key_file(), presence.identity->private_key));
-  }
-  MUSTER_RETURN_IF_ERROR(WritePrivateFile(folder.connect_file(), info.ToJson()));
+  const ConnectInfo info = presence.ConnectInfoAt(server->port());
+  MUSTER_RETURN_IF_ERROR(WriteCredentials(
+      folder.path(), info, presence.has_given_identity ? std::nullopt : presence.identity));
   LogInfo(StrCat(resume ? "resumed" : "began", " a job at ", info.address,
                  presence.identity ? " (TLS)" : "", ": ", DescribeLayout(options)));
   AnnounceReady(std::move(ready), info);
@@ -189,10 +131,10 @@ absl::Status ServeRecord(const JobFolder& folder, UniqueFd ready) {
   MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<Job> job, LoadJob(folder));
   if (job == nullptr) return absl::NotFoundError(StrCat(folder.path().string(), " holds no job"));
   Coordinator coordinator(std::move(job), Coordinator::Mode::kReadOnly);
-  MUSTER_ASSIGN_OR_RETURN(const Presence presence, ChoosePresence({}));
+  MUSTER_ASSIGN_OR_RETURN(const Presence presence, Presence::Choose({}, {}));
   MUSTER_ASSIGN_OR_RETURN(const auto server,
                           RpcServer::Start(coordinator, presence.listen, presence.token, {}));
-  AnnounceReady(std::move(ready), ConnectInfoOf(presence, server->port()));
+  AnnounceReady(std::move(ready), presence.ConnectInfoAt(server->port()));
   while (!signals.Take(absl::Hours(1))) {
   }
   return absl::OkStatus();

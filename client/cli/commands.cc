@@ -188,6 +188,13 @@ absl::Status Steps(Client& client, const Arguments& arguments) {
               [&] { return Format(client.ListSteps(request), arguments.output); });
 }
 
+absl::Status Events(Client& client, const Arguments& arguments) {
+  v1::ListEventsRequest request;
+  request.set_last(arguments.last);
+  return Show(client, arguments.output,
+              [&] { return Format(client.ListEvents(request), arguments.output); });
+}
+
 absl::Status Stop(Client& client, const Arguments& arguments) {
   const absl::StatusOr<v1::StopResponse> stopped = client.Stop();
   MUSTER_RETURN_IF_ERROR(Print(Format(stopped, arguments.output)));

@@ -44,6 +44,7 @@ absl::Status ProfileShow(client::Client& client, const Arguments& arguments);
 absl::Status ProfileReset(client::Client& client, const Arguments& arguments);
 absl::Status Timings(client::Client& client, const Arguments& arguments);
 absl::Status Steps(client::Client& client, const Arguments& arguments);
+absl::Status Events(client::Client& client, const Arguments& arguments);
 absl::Status Stop(client::Client& client, const Arguments& arguments);
 
 }  // namespace muster::cli

@@ -16,6 +16,11 @@ inline std::string LastWord(const std::string& name) {
 inline std::string NameOf(v1::JobState state) { return LastWord(v1::JobState_Name(state)); }
 inline std::string NameOf(v1::RankState state) { return LastWord(v1::RankState_Name(state)); }
 
+inline std::string NameOf(v1::EventKind kind) { return LastWord(v1::EventKind_Name(kind)); }
+inline absl::Time TimeOf(const v1::Event& event) {
+  return absl::FromUnixSeconds(event.time().seconds()) + absl::Nanoseconds(event.time().nanos());
+}
+
 // Empty if the record does not say.
 inline std::string NameOf(v1::TimeSource clock) {
   constexpr std::string_view kPrefix = "TIME_SOURCE_";

@@ -94,6 +94,15 @@ Json Row(const v1::Step& step) {
           {"generation", step.generation()}};
 }
 
+Json Row(const v1::Event& event) {
+  return {{"time", absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", TimeOf(event), absl::UTCTimeZone())},
+          {"generation", event.generation()},
+          {"kind", NameOf(event.kind())},
+          {"message", event.message()},
+          {"user", UnlessEmpty(event.caller().user())},
+          {"address", UnlessEmpty(event.caller().address())}};
+}
+
 template <typename Message>
 Json Rows(const google::protobuf::RepeatedPtrField<Message>& messages) {
   Json rows = Json::array();
@@ -143,6 +152,7 @@ std::string ToJson(const v1::GetStatusResponse& status) {
                {"missing", status.missing()},
                {"num_hosts", status.num_hosts()},
                {"num_joined", status.num_joined()},
+               {"num_spares", status.num_spares()},
                {"num_observed", status.num_observed()},
                {"layout", IfKnown(status.has_layout(), Row(status.layout()))},
                {"job_id", status.job_id()},
@@ -209,6 +219,11 @@ std::string ToJson(const v1::GetTimingsResponse& timings) {
 std::string ToJson(const v1::ListStepsResponse& steps) {
   return Line({{"steps", Rows(steps.steps())}});
 }
+
+std::string ToJson(const v1::ListEventsResponse& events) {
+  return Line({{"events", Rows(events.events())}});
+}
+
 std::string ToJson(const v1::StopResponse& stopped) {
   return Line({{"state", NameOf(stopped.state())}, {"unconfirmed", stopped.unconfirmed()}});
 }
@@ -216,5 +231,6 @@ std::string ToJson(const v1::StopResponse& stopped) {
 std::string ToCsv(const v1::ListRanksResponse& ranks) { return Csv(ranks.ranks()); }
 std::string ToCsv(const v1::GetTimingsResponse& timings) { return Csv(timings.timings()); }
 std::string ToCsv(const v1::ListStepsResponse& steps) { return Csv(steps.steps()); }
+std::string ToCsv(const v1::ListEventsResponse& events) { return Csv(events.events()); }
 
 }  // namespace muster::cli

@@ -2,6 +2,7 @@
 #include <CLI/CLI.hpp>
 
 #include "client/cli/commands.h"
+#include "client/cli/credentials.h"
 #include "client/cli/run.h"
 #include "client/cli/selftest.h"
 #include "client/exec/exec.h"
@@ -25,6 +26,7 @@ class Cli {
     AddQueries();
     AddProfile();
     AddSelftest();
+    AddCredentials();
     Add(app_, "stop", "End the job", Stop);
   }
 
@@ -39,6 +41,9 @@ class Cli {
       return Refuse("only `muster run` and `exec` take a COMMAND after --");
     }
     if (selftest_.app->parsed()) return StartSelftest();
+    if (app_.got_subcommand("credentials")) {
+      return ReportOutcome(kProgram, MakeCredentials(credentials_));
+    }
     if (command_ == nullptr) {
       std::cerr << app_.help();
       return kExitUsage;
@@ -136,6 +141,22 @@ class Cli {
     selftest_.app->add_flag("--json", arguments_.output.json, "Print one line of JSON");
   }
 
+  void AddCredentials() {
+    CLI::App& app =
+        *app_.add_subcommand("credentials", "Make a job's tokens and certificate in advance");
+    app.footer(
+        "For hosts that share no file system.\nExample:\n  muster credentials --address node1:7000 "
+        "-o secret");
+    app.add_option("--address", credentials_.address, "Where others will reach the daemon")
+        ->type_name("HOST:PORT")
+        ->required();
+    app.add_option("-o,--output", credentials_.folder, "The folder to write")
+        ->type_name("DIR")
+        ->required();
+    AddTlsFlags(app, credentials_.tls);
+    app.add_flag("--json", credentials_.json, "Print one line of JSON");
+  }
+
   void AddQueries() {
     const std::string groups_help = "Kinds of group to list, such as ep,tp-cp [the usual ones]";
     CLI::App& plan = Add(app_, "plan", "Show a layout's ranks and groups, with no daemon", Plan);
@@ -162,6 +183,10 @@ class Cli {
 
     Add(app_, "steps", "Show step times and losses", Steps, Output::kRows)
         .add_option("--last", arguments_.last, "Only the latest N [20 in a table, else all]")
+        ->check(Positive());
+    Add(app_, "events", "Show joins, failures, restarts, and who changed what", Events,
+        Output::kRows)
+        .add_option("--last", arguments_.last, "Only the latest N [all]")
         ->check(Positive());
   }
 
@@ -260,6 +285,7 @@ class Cli {
   bool is_required_ = false;
   Launcher selftest_;
   std::string engine_;
+  CredentialsRequest credentials_;
   DaemonOptions daemon_;
   AgentOptions agent_;
 };

@@ -40,6 +40,7 @@ absl::Status FillIn(SelftestRequest& request) {
 }
 
 absl::StatusOr<int> RunAlone(RunRequest& run) {
+  unsetenv(kCredentialsVariable);  // They are for a job with other hosts.
   const char* temporary = std::getenv("TMPDIR");
   run.job.folder = StrCat(temporary != nullptr && *temporary != '\0' ? temporary : "/tmp",
                           "/muster-selftest-XXXXXX");

@@ -48,23 +48,6 @@ std::string DescribeDevice(const v1::Device& device) {
       Trim(StrCat(device.name(), "  ", device.gpu_uuid(), "  ", device.pci_bus_id())));
 }
 
-std::string DescribeSelection(const v1::Selection& selection) {
-  if (!selection.enabled()) return "off";
-  const std::string unlisted = selection.only_listed() ? "calls that ask for it" : "all ops";
-  std::string text =
-      StrCat("on, for ", selection.ops().empty() ? unlisted : absl::StrJoin(selection.ops(), ", "));
-  if (!selection.where().empty()) text += StrCat(", where ", selection.where());
-  if (selection.steps() > 0) text += StrCat(", for ", Plural(selection.steps(), "step"));
-  if (const absl::Duration window = FromProto(selection.duration());
-      window > absl::ZeroDuration()) {
-    text += StrCat(", for ", window);
-  }
-  if (selection.every() > 1) text += StrCat(", one step in ", selection.every());
-  if (selection.nvtx()) text += ", with NVTX ranges";
-  if (selection.cuda_profiler()) text += ", with the CUDA profiler";
-  return text;
-}
-
 std::string DrawHosts(const v1::GetTopologyResponse& topology, const Layout& layout) {
   std::string text;
   int drawn = 0;
@@ -148,6 +131,7 @@ std::string ToText(const v1::GetStatusResponse& status) {
     text += Field("observed",
                   StrCat(status.num_observed(), " of ", Plural(status.layout().world(), "rank")));
   }
+  if (status.num_spares() > 0) text += Field("spares", Plural(status.num_spares(), "host"));
   text += Field("step", StrCat(status.step())) +
           Field("loss", FormatIf(status.has_loss(), status.loss(), 4));
   if (status.num_joined() < status.layout().world() && !status.has_guests()) {
@@ -283,6 +267,19 @@ std::string ToText(const v1::ListStepsResponse& steps) {
     table.AddRow({StrCat(step.generation()), StrCat(step.step()), FormatTime(step.p50()),
                   FormatTime(step.max()), StrCat(step.num_ranks()),
                   FormatIf(step.has_loss(), step.loss(), 4)});
+  }
+  return table.ToString();
+}
+
+std::string ToText(const v1::ListEventsResponse& events) {
+  if (events.events().empty()) return "No events have been recorded.\n";
+  Table table({{"TIME", kLeft}, {"GENERATION"}, {"KIND", kLeft}, {"EVENT", kLeft}});
+  for (const v1::Event& event : events.events()) {
+    const v1::Caller& caller = event.caller();
+    table.AddRow({absl::FormatTime("%F %T", TimeOf(event), absl::LocalTimeZone()),
+                  StrCat(event.generation()), NameOf(event.kind()),
+                  StrCat(event.message(), caller.user().empty() ? "" : ", by " + caller.user(),
+                         caller.address().empty() ? "" : ", from " + caller.address())});
   }
   return table.ToString();
 }

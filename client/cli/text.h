@@ -16,6 +16,7 @@ std::string ToText(const v1::GetTopologyResponse& topology);
 std::string ToText(const ProfileReport& report);
 std::string ToText(const v1::GetTimingsResponse& timings);
 std::string ToText(const v1::ListStepsResponse& steps);
+std::string ToText(const v1::ListEventsResponse& events);
 std::string ToText(const v1::StopResponse& stopped);
 
 // "rank 3", or "ranks 0-3, 8".

@@ -43,8 +43,9 @@ Companions::Companions(const ExecRequest& request, SignalRelay& signals)
       folder_(request.job.folder),
       host_(HostNameOf(request.agent)),
       shape_(LaunchShape::Of(request.agent.command, Variable)),
-      // With --listen, the user has said that there are others.
-      has_peers_(shape_.has_peers || request.daemon.listen != DaemonOptions().listen) {}
+      // With either flag, the user has said that there are others.
+      has_peers_(shape_.has_peers || !folder_.credentials().empty() ||
+                 request.daemon.listen != DaemonOptions().listen) {}
 
 absl::StatusOr<std::unique_ptr<Companions>> Companions::Start(const ExecRequest& request,
                                                               SignalRelay& signals) {
@@ -86,7 +87,8 @@ absl::Status Companions::StartDaemon() {
     MUSTER_RETURN_IF_ERROR(CheckNothingIsTraining(folder_, request_.job, host_));
   }
   std::vector<std::string> flags = request_.daemon_flags;
-  if (shape_.spans_hosts && std::ranges::count(flags, "--listen") == 0) {
+  if (shape_.spans_hosts && folder_.credentials().empty() &&
+      std::ranges::count(flags, "--listen") == 0) {
     flags.insert(flags.end(),
                  {"--listen", Endpoint{ReachableAddress().value_or("127.0.0.1")}.ToString()});
   }

@@ -32,9 +32,12 @@ class Client:
         *,
         timeout: float | None = None,
         program: str | os.PathLike[str] | None = None,
+        credentials: str | os.PathLike[str] | None = None,
     ) -> None:
-        """`job` and `timeout` default as the CLI's do. `program` is the path of `muster`."""
-        self._common = _flags({"job": job and os.path.abspath(job), "timeout": timeout})
+        """`program` is the path of `muster`. The others are as the CLI's flags."""
+        folders = {"job": job, "credentials": credentials}
+        absolute = {name: path and os.path.abspath(path) for name, path in folders.items()}
+        self._common = _flags({**absolute, "timeout": timeout})
         self._program = program
 
     def run(self, command: Sequence[str] = (), **flags: object) -> subprocess.Popen[bytes]:
@@ -105,6 +108,12 @@ class Client:
     def steps(self, *, last: int | None = None) -> Json:
         return self._ask("steps", last=last)
 
+    def events(self, *, last: int | None = None) -> Json:
+        return self._ask("events", last=last)
+
+    def credentials(self, address: str, output: str | os.PathLike[str], **tls: object) -> Json:
+        return self._ask("credentials", address=address, output=output, **tls)
+
     def selftest(self, **flags: object) -> Json:
         return self._ask("selftest", **flags)
 
@@ -116,7 +125,8 @@ class Client:
         program = shutil.which(Path(self._program or "muster"), path=places)
         if program is None:
             raise StateError(f"cannot find {self._program or 'muster on PATH'}; pass program=")
-        return [program, *words, *self._common, *_flags(flags)]
+        common = self._common if words[0] != "credentials" else []  # It is about no job yet.
+        return [program, *words, *common, *_flags(flags)]
 
     def _ask(self, *words: str, **flags: object) -> Json:
         line = self._line(words, {**flags, "json": True})

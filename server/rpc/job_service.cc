@@ -1,3 +1,5 @@
+#include <absl/strings/str_replace.h>
+
 #include "control/channel.h"
 #include "muster/v1/job.grpc.pb.h"
 #include "server/rpc/pieces.h"
@@ -46,6 +48,19 @@ Unary* Finished(Context* context, const absl::Status& status) {
   return reactor;
 }
 
+v1::Caller CallerOf(const Context& context) {
+  constexpr size_t kMaxUserBytes = 128;
+  v1::Caller caller;
+  const auto& metadata = context.client_metadata();
+  if (const auto user = metadata.find(kUserKey); user != metadata.end()) {
+    caller.set_user(Printable({user->second.data(), std::min(user->second.size(), kMaxUserBytes)}));
+  }
+  const std::string peer = context.peer();  // Such as "ipv6:%5B::1%5D:7000".
+  caller.set_address(Printable(
+      absl::StrReplaceAll(peer.substr(peer.find(':') + 1), {{"%5B", "["}, {"%5D", "]"}})));
+  return caller;
+}
+
 class JobService final : public v1::JobService::CallbackService {
  public:
   explicit JobService(Coordinator& coordinator) : coordinator_(coordinator) {}
@@ -90,17 +105,25 @@ class JobService final : public v1::JobService::CallbackService {
     return new PieceWriter(Ask(server::ListSteps, *request));
   }
 
+  Streamed<v1::ListEventsResponse>* ListEvents(Context* /*context*/,
+                                               const v1::ListEventsRequest* request) override {
+    return new PieceWriter(Ask(server::ListEvents, *request));
+  }
+
   Unary* SetProfiling(Context* context, const v1::SetProfilingRequest* request,
                       v1::SetProfilingResponse* response) override {
     return Change(context, [&](Job& job, absl::Time now) {
-      MUSTER_ASSIGN_OR_RETURN(*response, job.SetProfiling(request->selection(), now));
+      MUSTER_ASSIGN_OR_RETURN(*response,
+                              job.SetProfiling(request->selection(), now, CallerOf(*context)));
       return absl::OkStatus();
     });
   }
 
   Unary* ResetTimings(Context* context, const v1::ResetTimingsRequest* /*request*/,
                       v1::ResetTimingsResponse* /*response*/) override {
-    return Change(context, [](Job& job, absl::Time /*now*/) { return job.ResetTimings(); });
+    return Change(context, [&](Job& job, absl::Time /*now*/) {
+      return job.ResetTimings(CallerOf(*context));
+    });
   }
 
   Unary* Stop(Context* context, const v1::StopRequest* /*request*/,
@@ -114,8 +137,8 @@ class JobService final : public v1::JobService::CallbackService {
       });
       reactor->Finish(ended ? grpc::Status::OK : ToGrpc(status));
     };
-    const auto stop = [](Job& job, absl::Time /*now*/) {
-      job.Stop();
+    const auto stop = [&](Job& job, absl::Time /*now*/) {
+      job.Stop(CallerOf(*context));
       return absl::OkStatus();
     };
     coordinator_.Write(stop, Until::kJobEnded, reply);

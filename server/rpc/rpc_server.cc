@@ -7,38 +7,13 @@
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
-#include <openssl/crypto.h>
 
 #include "control/channel.h"
+#include "server/rpc/access.h"
 #include "server/rpc/services.h"
 
 namespace muster::server {
 namespace {
-
-// gRPC runs this before any handler of any service, so no RPC can forget the check.
-class TokenCheck final : public grpc::AuthMetadataProcessor {
- public:
-  explicit TokenCheck(const std::string& token) : expected_(AuthorizationFor(token)) {}
-
-  bool IsBlocking() const override { return false; }
-
-  grpc::Status Process(const InputMetadata& metadata, grpc::AuthContext* /*context*/,
-                       OutputMetadata* /*consumed*/, OutputMetadata* /*response*/) override {
-    const auto given = metadata.find(kAuthorizationKey);
-    if (given == metadata.end()) {
-      return {grpc::UNAUTHENTICATED,
-              "no token: send 'authorization: Bearer TOKEN', with the one in connect.json"};
-    }
-    if (given->second.size() != expected_.size() ||
-        CRYPTO_memcmp(given->second.data(), expected_.data(), expected_.size()) != 0) {
-      return {grpc::UNAUTHENTICATED, "wrong token: it is not the one in this job's connect.json"};
-    }
-    return grpc::Status::OK;
-  }
-
- private:
-  std::string expected_;
-};
 
 std::shared_ptr<grpc::ServerCredentials> CredentialsFor(const std::optional<Identity>& identity) {
   // Plain on the wire. Unlike insecure credentials, these can take a metadata processor.
@@ -92,7 +67,7 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
     const std::optional<Identity>& identity) {
   MUSTER_RETURN_IF_ERROR(ProbePort(where).status());  // gRPC would not say why it cannot bind.
   std::shared_ptr<grpc::ServerCredentials> credentials = CredentialsFor(identity);
-  credentials->SetAuthMetadataProcessor(std::make_shared<TokenCheck>(token));
+  credentials->SetAuthMetadataProcessor(NewAccessCheck(token));
   auto server = std::make_unique<GrpcServer>(coordinator);
   if (!server->Listen(where, std::move(credentials))) {
     return absl::UnavailableError(

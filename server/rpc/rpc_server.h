@@ -3,18 +3,13 @@
 #include <memory>
 #include <optional>
 
+#include "control/certificate.h"
 #include "control/network.h"
-#include "server/certificate.h"
 #include "server/coordinator.h"
 
 namespace muster::server {
 
-// Whether an address can be served without TLS. gRPC's local credentials take only these two.
-inline bool IsPlainLoopback(std::string_view address) {
-  return address == "127.0.0.1" || address == "::1";
-}
-
-// Serves muster.v1, health and reflection, all behind one token, until it is destroyed.
+// Serves muster.v1, health and reflection, all behind the roles' tokens, until it is destroyed.
 class RpcServer {
  public:
   // `where` is numeric. With no identity it must be plain loopback.

@@ -41,6 +41,7 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Resume(const Records& records, absl::T
   MUSTER_RETURN_IF_ERROR(job->timings_.Load(records));
   MUSTER_RETURN_IF_ERROR(job->steps_.Load(records));
   MUSTER_RETURN_IF_ERROR(job->made_groups_.Load(records, job->roster_.layout()));
+  MUSTER_RETURN_IF_ERROR(job->events_.Load(records));
   job->rendezvous_.Load(records);
   return job;
 }
@@ -60,17 +61,27 @@ absl::Status Job::OnHello(const v1::Hello& hello, absl::Time now) {
   if (lifecycle_.is_ending() && roster_.Find(agent) == nullptr) {
     return absl::UnavailableError("the job in this folder has ended");
   }
+  if (hello.is_spare() && hello.job_id().empty() && !roster_.has_guests() &&
+      !roster_.HasHost(hello.host().name())) {
+    MUSTER_RETURN_IF_ERROR(spares_.Admit(hello, now));
+    Tell(StrCat("host ", hello.host().name(), " is a spare"));
+    if (lifecycle_.record().max_restarts() == 0) {
+      Warn("a spare is of no use without --max-restarts");
+    }
+    *MessageTo(agent).mutable_directive() = DirectiveForSpares();
+    urgent_ = true;
+    return absl::OkStatus();
+  }
   MUSTER_ASSIGN_OR_RETURN(const Roster::Admission admission, roster_.Admit(hello, now));
   const Host& host = *roster_.Find(agent);
   if (admission == Roster::Admission::kReplaced) lifecycle_.RestartForNewAgent(host);
   if (admission == Roster::Admission::kJoined && roster_.has_guests()) {
-    effects_.news.push_back(StrCat("host ", host.name(), " joined"));
+    Tell(StrCat("host ", host.name(), " joined"));
   } else if (admission == Roster::Admission::kJoined) {
-    effects_.news.push_back(StrCat("host ", host.name(), " joined with ",
-                                   Plural(host.num_workers(), "worker"), " (", roster_.num_joined(),
-                                   " of ", roster_.layout().world(), ")"));
+    Tell(StrCat("host ", host.name(), " joined with ", Plural(host.num_workers(), "worker"), " (",
+                roster_.num_joined(), " of ", roster_.layout().world(), ")"));
     if (roster_.complete()) {
-      std::ranges::copy(roster_.warnings(), std::back_inserter(effects_.warnings));
+      for (const std::string& warning : roster_.warnings()) Alert(warning);
     }
   }
   needs_directive_.insert(agent);
@@ -79,6 +90,7 @@ absl::Status Job::OnHello(const v1::Hello& hello, absl::Time now) {
 }
 
 absl::Status Job::OnReport(const AgentId& agent, const v1::Report& report, absl::Time now) {
+  if (spares_.Hear(agent, now)) return absl::OkStatus();
   if (roster_.has_guests() && roster_.Find(agent) != nullptr) {
     return OnGuestsReport(agent, report, now);
   }
@@ -135,30 +147,40 @@ absl::Status Job::OnStoreRequest(const AgentId& agent, const v1::StoreRequest& r
 }
 
 void Job::OnDisconnect(const AgentId& agent) {
+  spares_.Remove(agent);
   const Host* host = roster_.Find(agent);
   if (host == nullptr) return;
   if (!lifecycle_.has_ended() && !host->report().idle()) {
-    effects_.warnings.push_back(StrCat("lost the connection to host ", host->name()));
+    Alert(StrCat("lost the connection to host ", host->name()));
   }
   roster_.Disconnect(agent);
 }
 
 absl::StatusOr<v1::SetProfilingResponse> Job::SetProfiling(const v1::Selection& selection,
-                                                           absl::Time now) {
+                                                           absl::Time now,
+                                                           const v1::Caller& caller) {
   MUSTER_RETURN_IF_ERROR(CheckNotEnded());
   MUSTER_ASSIGN_OR_RETURN(auto response, profiling_.Set(selection, roster_, now));
+  NoteChange("profiling is " + DescribeSelection(profiling_.scheduled().selection()), caller);
   all_need_directives_ = true;
   return response;
 }
 
-absl::Status Job::ResetTimings() {
+absl::Status Job::ResetTimings(const v1::Caller& caller) {
   MUSTER_RETURN_IF_ERROR(CheckNotEnded());
   timings_.Clear();
+  NoteChange("the timings are cleared", caller);
   return absl::OkStatus();
 }
 
-Job::Effects Job::Advance(absl::Time now) {
+void Job::Stop(const v1::Caller& caller) {
+  if (!lifecycle_.is_ending()) NoteChange("the job is to stop", caller);
+  lifecycle_.Stop();
+}
+
+Job::Effects Job::Advance(absl::Time now, absl::Time date) {
   NoteLifecycle();  // Twice, since a failure and its restart may fall within one call.
+  CallInSpares(now);
   if (lifecycle_.Advance(roster_, now)) BeginGeneration();
   NoteLifecycle();
 
@@ -169,9 +191,18 @@ Job::Effects Job::Advance(absl::Time now) {
   timings_.Save(changes);
   steps_.Save(changes);
   made_groups_.Save(changes);
+  for (v1::Event& event : effects_.events) {
+    const google::protobuf::Duration since_epoch = ToProto(date - absl::UnixEpoch());
+    event.mutable_time()->set_seconds(since_epoch.seconds());
+    event.mutable_time()->set_nanos(since_epoch.nanos());
+    events_.Add(event, changes);
+  }
 
   if (std::exchange(all_need_directives_, false)) {
     for (const Host* host : roster_.hosts()) needs_directive_.insert(host->agent());
+    for (const AgentId& spare : spares_.agents()) {
+      *MessageTo(spare).mutable_directive() = DirectiveForSpares();
+    }
   }
   for (const AgentId& agent : std::exchange(needs_directive_, {})) {
     if (const Host* host = roster_.Find(agent); host != nullptr && host->connected) {
@@ -180,6 +211,19 @@ Job::Effects Job::Advance(absl::Time now) {
   }
   urgent_ = false;
   return std::exchange(effects_, {});
+}
+
+// Only once a restart has begun: until then, a silent host may well be training.
+void Job::CallInSpares(absl::Time now) {
+  if (lifecycle_.record().order() != v1::ORDER_HALT || lifecycle_.is_ending()) return;
+  for (const Host* host : roster_.hosts()) {
+    if (!roster_.IsLost(*host, now)) continue;
+    const std::string lost = host->name();
+    if (const Host* spare = spares_.Replace(*host, roster_, now)) {
+      Tell(StrCat("spare ", spare->name(), " takes the ranks of host ", lost));
+      needs_directive_.insert(spare->agent());
+    }
+  }
 }
 
 void Job::BeginGeneration() {
@@ -236,7 +280,7 @@ void Job::NoticeFailure(const Host& host, absl::Time now) {
   }
   failure.set_message(message);
   if (is_truer_cause) {
-    effects_.warnings.push_back("the cause was earlier: " + message);
+    Alert("the cause was earlier: " + message);
     lifecycle_.Reblame(std::move(failure));
   } else {
     lifecycle_.Fail(std::move(failure), /*may_restart=*/!host.report().leaving());
@@ -255,20 +299,28 @@ void Job::NoteLifecycle() {
 void Job::Announce(const record::Job& before) {
   const record::Job& record = lifecycle_.record();
   if (record.failed_generation() != before.failed_generation()) {
-    effects_.warnings.push_back(record.failure().message());
+    Alert(record.failure().message());
   }
   if (record.state() == before.state() && record.order() == before.order()) return;
   if (record.order() == v1::ORDER_HALT && !record.stop_requested()) {
     const bool failed = record.state() == v1::JOB_STATE_FAILED;
-    effects_.warnings.push_back(
-        StrCat(failed ? "the job has failed: " : "restarting: ", record.failure().message()));
+    Alert(StrCat(failed ? "the job has failed: " : "restarting: ", record.failure().message()));
   } else if (record.order() == v1::ORDER_HALT) {
-    effects_.news.emplace_back("stopping, on request");
+    Tell("stopping, on request");
   } else if (record.state() == v1::JOB_STATE_RUNNING) {
-    effects_.news.push_back(StrCat("generation ", record.generation(), " is running"));
+    Tell(StrCat("generation ", record.generation(), " is running"));
   } else if (record.state() == v1::JOB_STATE_FINISHED) {
-    effects_.news.emplace_back("the job has finished");
+    Tell("the job has finished");
   }
+}
+
+v1::Directive Job::DirectiveForSpares() const {
+  v1::Directive directive;
+  directive.set_job_id(lifecycle_.record().id());
+  directive.set_generation(lifecycle_.record().generation());
+  directive.set_order(lifecycle_.has_ended() ? v1::ORDER_EXIT : v1::ORDER_WAIT);
+  *directive.mutable_report_interval() = ToProto(roster_.report_interval());
+  return directive;
 }
 
 v1::Directive Job::DirectiveFor(const Host& host) const {
@@ -306,6 +358,18 @@ v1::Directive Job::DirectiveFor(const Host& host) const {
   assignment.set_master_port(master.free_port());
   assignment.set_max_restarts(record.max_restarts());
   return directive;
+}
+
+v1::Event& Job::Note(v1::EventKind kind, const std::string& message) {
+  v1::Event& event = effects_.events.emplace_back();
+  event.set_generation(lifecycle_.record().generation());
+  event.set_kind(kind);
+  event.set_message(Printable(message));
+  return event;
+}
+
+void Job::NoteChange(const std::string& change, const v1::Caller& caller) {
+  *Note(v1::EVENT_KIND_CHANGE, change).mutable_caller() = caller;
 }
 
 v1::DaemonMessage& Job::MessageTo(const AgentId& agent) {

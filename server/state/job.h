@@ -2,11 +2,13 @@
 
 #include <memory>
 
+#include "server/state/event_log.h"
 #include "server/state/lifecycle.h"
 #include "server/state/made_groups.h"
 #include "server/state/profiling.h"
 #include "server/state/rendezvous.h"
 #include "server/state/roster.h"
+#include "server/state/spares.h"
 #include "server/state/step_log.h"
 #include "server/state/timing_store.h"
 
@@ -19,8 +21,7 @@ class Job {
   struct Effects {
     Changes changes;  // To be stored before any message is sent.
     std::vector<std::pair<AgentId, v1::DaemonMessage>> messages;
-    std::vector<std::string> news;  // For the log.
-    std::vector<std::string> warnings;
+    std::vector<v1::Event> events;  // For the log.
   };
 
   static std::unique_ptr<Job> Begin(std::string id, const JobSettings& settings,
@@ -36,20 +37,24 @@ class Job {
 
   // From users.
   absl::StatusOr<v1::SetProfilingResponse> SetProfiling(const v1::Selection& selection,
-                                                        absl::Time now);
-  absl::Status ResetTimings();
-  void Stop() { lifecycle_.Stop(); }
+                                                        absl::Time now,
+                                                        const v1::Caller& caller = {});
+  absl::Status ResetTimings(const v1::Caller& caller = {});
+  void Stop(const v1::Caller& caller = {});
 
   // Whether somebody is waiting on what Advance would return. If not, calling it can be put off.
   bool is_urgent() const { return urgent_; }
-  // Draws the conclusions from the events so far. Call it several times a second.
-  Effects Advance(absl::Time now);
+  // Draws the conclusions from the events so far. Call it several times a second. `date`
+  // goes on the events, and nothing else depends on it.
+  Effects Advance(absl::Time now, absl::Time date = absl::UnixEpoch());
 
   const Lifecycle& lifecycle() const { return lifecycle_; }
   const Roster& roster() const { return roster_; }
   const Profiling& profiling() const { return profiling_; }
   const TimingStore& timings() const { return timings_; }
   const StepLog& steps() const { return steps_; }
+  const Spares& spares() const { return spares_; }
+  const EventLog& events() const { return events_; }
   const MadeGroups& made_groups() const { return made_groups_; }
 
  private:
@@ -64,12 +69,18 @@ class Job {
   absl::StatusOr<bool> IsCurrent(const AgentId& agent, int64_t generation) const;
   // Acts on a report that has been checked.
   void Take(const AgentId& agent, const v1::Report& report, absl::Time now);
+  void CallInSpares(absl::Time now);
   void BeginGeneration();
   void NoticeFailure(const Host& host, absl::Time now);
   // Saves and passes on any change in the lifecycle.
   void NoteLifecycle();
   void Announce(const record::Job& before);
+  v1::Directive DirectiveForSpares() const;
   v1::Directive DirectiveFor(const Host& host) const;
+  v1::Event& Note(v1::EventKind kind, const std::string& message);
+  void Tell(const std::string& news) { Note(v1::EVENT_KIND_INFO, news); }
+  void Alert(const std::string& warning) { Note(v1::EVENT_KIND_WARNING, warning); }
+  void NoteChange(const std::string& change, const v1::Caller& caller);
   v1::DaemonMessage& MessageTo(const AgentId& agent);
 
   // In job_guests.cc.
@@ -83,11 +94,13 @@ class Job {
 
   Lifecycle lifecycle_;
   Roster roster_;
+  Spares spares_;
   Rendezvous rendezvous_;
   Profiling profiling_;
   TimingStore timings_;
   StepLog steps_;
   MadeGroups made_groups_;
+  EventLog events_;
 
   record::Job saved_record_;
   std::map<AgentId, absl::Time> rivals_since_;

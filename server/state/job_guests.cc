@@ -70,7 +70,7 @@ void Job::ConsiderLayout(const Host& host, const v1::Layout& found) {
     const bool is_found =
         lifecycle_.record().layout_generation() == lifecycle_.record().generation();
     if (is_found && roster_.HostOf(0) != &host) return;
-    effects_.news.push_back("the trainer's layout is " + layout->ToString());
+    Tell("the trainer's layout is " + layout->ToString());
     lifecycle_.MarkLayoutFound();
     SetLayout(*layout);
     return;
@@ -101,7 +101,7 @@ void Job::SetLayout(const Layout& layout) {
 }
 
 void Job::Warn(const std::string& warning) {
-  if (lifecycle_.AddWarning(warning)) effects_.warnings.push_back(warning);
+  if (lifecycle_.AddWarning(warning)) Alert(warning);
 }
 
 }  // namespace muster::server

@@ -32,6 +32,11 @@ v1::Rank DescribeRank(const Roster& roster, int rank, absl::Time now) {
   return row;
 }
 
+absl::Status CheckLast(int64_t last) {
+  if (last >= 0) return absl::OkStatus();
+  return absl::InvalidArgumentError(StrCat("last is ", last, " but may not be negative"));
+}
+
 absl::Status CheckWorldIsKnown(const Roster& roster) {
   if (roster.world() > 0) return absl::OkStatus();
   return absl::FailedPreconditionError("no rank has been observed yet; try `muster status --wait`");
@@ -51,6 +56,7 @@ v1::GetStatusResponse GetStatus(const Job& job, absl::Time now) {
   if (record.has_failure()) *status.mutable_failure() = record.failure();
   status.set_stop_requested(record.stop_requested());
   status.set_num_hosts(roster.num_hosts());
+  status.set_num_spares(static_cast<int32_t>(job.spares().agents().size()));
   status.set_num_joined(roster.num_joined());
   status.mutable_warnings()->Assign(roster.warnings().begin(), roster.warnings().end());
   status.mutable_warnings()->MergeFrom(record.warnings());
@@ -176,11 +182,15 @@ absl::StatusOr<v1::GetTimingsResponse> GetTimings(const Job& job,
 
 absl::StatusOr<v1::ListStepsResponse> ListSteps(const Job& job, const v1::ListStepsRequest& request,
                                                 absl::Time /*now*/) {
-  if (request.last() < 0) {
-    return absl::InvalidArgumentError(
-        StrCat("last is ", request.last(), " but may not be negative"));
-  }
+  MUSTER_RETURN_IF_ERROR(CheckLast(request.last()));
   return job.steps().List(request.last());
+}
+
+absl::StatusOr<v1::ListEventsResponse> ListEvents(const Job& job,
+                                                  const v1::ListEventsRequest& request,
+                                                  absl::Time /*now*/) {
+  MUSTER_RETURN_IF_ERROR(CheckLast(request.last()));
+  return job.events().List(request.last());
 }
 
 }  // namespace muster::server

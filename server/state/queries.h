@@ -24,5 +24,8 @@ absl::StatusOr<v1::GetTimingsResponse> GetTimings(const Job& job,
                                                   absl::Time now);
 absl::StatusOr<v1::ListStepsResponse> ListSteps(const Job& job, const v1::ListStepsRequest& request,
                                                 absl::Time now);
+absl::StatusOr<v1::ListEventsResponse> ListEvents(const Job& job,
+                                                  const v1::ListEventsRequest& request,
+                                                  absl::Time now);
 
 }  // namespace muster::server

@@ -12,6 +12,13 @@ constexpr char kHostKind[] = "host";
 
 bool OnCpu(const v1::HostInfo& info) { return info.devices(0).name() == "cpu"; }
 
+record::Host RecordOf(const v1::Hello& hello) {
+  record::Host saved;
+  *saved.mutable_info() = hello.host();
+  saved.set_agent_id(hello.agent_id());
+  return saved;
+}
+
 bool ComesBefore(const Host* a, const Host* b) {
   const auto place = [](const Host* host) {
     return host->saved.ranks().empty() ? INT32_MAX : host->first_rank();
@@ -21,6 +28,8 @@ bool ComesBefore(const Host* a, const Host* b) {
   const std::string& there = b->saved.info().location();
   return here != there ? NaturalLess(here, there) : NaturalLess(a->name(), b->name());
 }
+
+}  // namespace
 
 absl::Status CheckWellFormed(const v1::Hello& hello) {
   const v1::HostInfo& info = hello.host();
@@ -37,8 +46,6 @@ absl::Status CheckWellFormed(const v1::Hello& hello) {
   }
   return absl::OkStatus();
 }
-
-}  // namespace
 
 int Host::LocalRankOf(int rank) const {
   if (saved.ranks().empty()) return rank - first_rank();
@@ -78,7 +85,11 @@ absl::Status Roster::Load(const Records& records, absl::Time now) {
 
 void Roster::Save(Changes& changes) {
   for (const std::string& name : std::exchange(unsaved_, {})) {
-    changes.Put(kHostKind, name, hosts_.at(name).saved);
+    if (const auto host = hosts_.find(name); host != hosts_.end()) {
+      changes.Put(kHostKind, name, host->second.saved);
+    } else {
+      changes.Erase(kHostKind, name);
+    }
   }
 }
 
@@ -108,23 +119,33 @@ absl::StatusOr<Roster::Admission> Roster::Admit(const v1::Hello& hello, absl::Ti
   if (has_guests_) return AdmitHostOfGuests(hello, now);
   MUSTER_RETURN_IF_ERROR(CheckNewcomer(info, namesake, now));
 
-  record::Host saved;
-  *saved.mutable_info() = info;
-  saved.set_agent_id(hello.agent_id());
-  if (namesake == nullptr) {
-    Insert(std::move(saved), now).connected = true;
-    if (complete()) AssignRanks();
-    return Admission::kJoined;
+  if (namesake != nullptr) {
+    TakeOver(*namesake, hello, now);
+    return Admission::kReplaced;
   }
-  saved.set_first_rank(namesake->first_rank());
-  const int index = namesake->index;
-  Remove(*namesake);
+  Insert(RecordOf(hello), now).connected = true;
+  if (complete()) AssignRanks();
+  return Admission::kJoined;
+}
+
+const Host* Roster::Substitute(const Host& lost, const v1::Hello& spare, absl::Time now) {
+  if (HasHost(spare.host().name()) || !CheckNewcomer(spare.host(), &lost, now).ok()) return nullptr;
+  const Host& host = TakeOver(lost, spare, now);
+  WarnOfSplitGroups();
+  return &host;
+}
+
+Host& Roster::TakeOver(const Host& lost, const v1::Hello& hello, absl::Time now) {
+  record::Host saved = RecordOf(hello);
+  saved.set_first_rank(lost.first_rank());
+  const int index = lost.index;
+  unsaved_.insert({lost.name(), hello.host().name()});
+  Remove(lost);
   Host& host = *(by_rank_order_[index] = &Insert(std::move(saved), now));
   host.index = index;
   host.connected = true;
   std::fill_n(by_rank_.begin() + host.first_rank(), host.num_workers(), &host);
-  unsaved_.insert(host.name());
-  return Admission::kReplaced;
+  return host;
 }
 
 // An earlier agent's guests keep their ranks, until new ones show that the job has restarted.
@@ -180,10 +201,10 @@ absl::Status Roster::CheckNewcomer(const v1::HostInfo& info, const Host* namesak
   const int room =
       layout_.world() - num_joined_ + (namesake != nullptr ? namesake->num_workers() : 0);
   if (info.devices_size() > room || (namesake != nullptr && info.devices_size() != room)) {
-    return absl::ResourceExhaustedError(
-        StrCat(who, " offers ", Plural(info.devices_size(), "worker"), ", but the world of ",
-               layout_.world(), " has room for ", room,
-               complete() ? "; `musterd --fresh` would begin a new job" : ""));
+    return absl::ResourceExhaustedError(StrCat(
+        who, " offers ", Plural(info.devices_size(), "worker"), ", but the world of ",
+        layout_.world(), " has room for ", room,
+        complete() ? "; it could be a --spare, or `musterd --fresh` would begin a new job" : ""));
   }
   if (!hosts_.empty() && OnCpu(hosts_.begin()->second.saved.info()) != OnCpu(info)) {
     return absl::FailedPreconditionError(StrCat(who, " would train on ",
@@ -269,7 +290,7 @@ absl::Duration Roster::report_interval() const {
 }
 
 bool Roster::IsLost(const Host& host, absl::Time now) const {
-  return now - host.last_heard >= std::max(absl::Seconds(5), 3 * report_interval());
+  return now - host.last_heard >= patience();
 }
 
 v1::RankState Roster::StateOf(int rank, absl::Time now) const {

@@ -42,6 +42,8 @@ struct Host {
   absl::Time last_heard;
 };
 
+absl::Status CheckWellFormed(const v1::Hello& hello);
+
 // Which hosts are in the job, which ranks they have, and what they last reported.
 //
 // Ranks are given once, when the hosts offer exactly enough workers. They depend on the hosts'
@@ -63,6 +65,8 @@ class Roster {
 
   // A refusal changes nothing.
   absl::StatusOr<Admission> Admit(const v1::Hello& hello, absl::Time now);
+  // Gives a lost host's ranks to a spare. Null if it does not fit.
+  const Host* Substitute(const Host& lost, const v1::Hello& spare, absl::Time now);
   // A host that has no ranks yet gives up its place.
   void Disconnect(const AgentId& agent);
   // Keeps the state in a report from a known agent. Returns whether its batch is a new one.
@@ -86,10 +90,12 @@ class Roster {
   // In rank order, or in the order that ranks will have.
   std::vector<const Host*> hosts() const;
   const Host* Find(const AgentId& agent) const;
+  bool HasHost(const std::string& name) const { return hosts_.contains(name); }
   const Host* HostOf(int rank) const;  // Null while it has none.
 
   // Reports slow down as the job grows, and silence is judged accordingly.
   absl::Duration report_interval() const;
+  absl::Duration patience() const { return std::max(absl::Seconds(5), 3 * report_interval()); }
   bool IsLost(const Host& host, absl::Time now) const;
   v1::RankState StateOf(int rank, absl::Time now) const;
 
@@ -101,6 +107,7 @@ class Roster {
  private:
   absl::Status CheckNewcomer(const v1::HostInfo& info, const Host* namesake, absl::Time now) const;
   absl::StatusOr<Admission> AdmitHostOfGuests(const v1::Hello& hello, absl::Time now);
+  Host& TakeOver(const Host& lost, const v1::Hello& hello, absl::Time now);
   Host& Insert(record::Host saved, absl::Time now);
   void Remove(const Host& host);
   void AssignRanks();

@@ -19,6 +19,7 @@ class Records {
  public:
   using Values = std::map<std::string, std::string>;
 
+  bool operator==(const Records&) const = default;
   Values& operator[](const std::string& kind) { return kinds_[kind]; }
   bool empty() const { return kinds_.empty(); }
 

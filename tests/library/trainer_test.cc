@@ -41,6 +41,27 @@ TEST_P(Trainer, ContextAndExpertParallelismChangeNoLoss) {
   ExpectTheLossesOfOneRank({.world = 4, .cp = 2, .ep = 2});
 }
 
+TEST_P(Trainer, ItGoesOnFromACheckpointAsIfItHadNotStopped) {
+  if (std::getenv("MUSTER_TEST_PROCESSES") != nullptr) {
+    GTEST_SKIP() << "needs ranks that share a folder";
+  }
+  const TemporaryFolder folder;
+  std::vector<std::pair<int64_t, float>> logged;
+  for (int run = 0; run < 2 && !IsSkipped(); ++run) {
+    RunRanks(GetParam(), {.world = 2, .ep = 2}, [&](Rank& r) {
+      trainer::TrainOptions options = {
+          .steps = 2, .checkpoint = folder.path() / "file", .checkpoint_every = 1};
+      if (r.rank == 0) {
+        options.log = [&](int64_t step, float loss) { logged.emplace_back(step, loss); };
+      }
+      Must(trainer::Train(*r.session, Corpus(), options));
+    });
+  }
+  if (IsSkipped()) return;
+  ASSERT_EQ(logged.size(), 3);  // The second run has only step 1.
+  EXPECT_EQ(logged[2], logged[1]);
+}
+
 TEST_P(Trainer, ReplicasAndUnevenSharesChangeNoLoss) {
   ExpectTheLossesOfOneRank({.world = 6, .tp = 2, .ep = 3, .etp = 1});
 }

@@ -154,6 +154,7 @@ absl::StatusOr<Outcome> SetUpAndRun(const JobOptions& job, const AgentOptions& o
   v1::Hello hello;
   hello.set_protocol(v1::PROTOCOL_1);
   hello.set_agent_id(contact.id);
+  hello.set_is_spare(options.is_spare);
   *hello.mutable_host() = setup.host;
   return LaunchingAgent(job, hello, std::move(listener), std::move(setup), std::move(contact),
                         janitor)

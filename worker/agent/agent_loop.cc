@@ -105,6 +105,7 @@ bool AgentLoop::is_refused() const {
     case absl::StatusCode::kAlreadyExists:
     case absl::StatusCode::kFailedPrecondition:
     case absl::StatusCode::kInvalidArgument:
+    case absl::StatusCode::kPermissionDenied:
     case absl::StatusCode::kResourceExhausted:
       return true;
     case absl::StatusCode::kDataLoss:

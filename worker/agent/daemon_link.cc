@@ -68,7 +68,7 @@ void DaemonLink::KeepConnecting() {
 }
 
 absl::Status DaemonLink::RunStream() {
-  MUSTER_ASSIGN_OR_RETURN(const ConnectInfo info, folder_.ReadConnectInfo());
+  MUSTER_ASSIGN_OR_RETURN(const ConnectInfo info, folder_.ReadConnectInfo(Role::kAgent));
   MUSTER_ASSIGN_OR_RETURN(const auto channel, OpenChannel(info));
   v1::AgentMessage greeting;
   MUSTER_ASSIGN_OR_RETURN(*greeting.mutable_hello(), HelloFor(info));

@@ -18,10 +18,13 @@ int main(int argc, char** argv) {
   AddTimeoutFlag(app, job);
   AddAgentFlags(app, options);
   app.add_flag("--check", check_only, "Check the flags, the files and the GPUs, and join no job");
+  CLI::Option* is_spare =
+      app.add_flag("--spare", options.is_spare, "Stand by for a host that is lost");
   agent::GuestOptions guests;
   CLI::Option* has_guests =
       app.add_flag("--guests")
           ->description("Another launcher starts the workers, as under `muster exec`");
+  is_spare->excludes(has_guests);
   app.add_option("--launcher-fd", guests.launcher_fd)->needs(has_guests)->group("");
   app.add_option("--detach-at", guests.detach_at)->needs(has_guests)->group("");
   if (const std::optional<int> status = ParseFlags(app, argc, argv, &options.command)) {

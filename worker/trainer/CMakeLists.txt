@@ -3,7 +3,7 @@ file(READ default_text.txt DEFAULT_TEXT)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS default_text.txt)
 file(CONFIGURE OUTPUT default_text.inc CONTENT "R\"text(@DEFAULT_TEXT@)text\"\n" @ONLY)
 
-add_library(muster_trainer STATIC corpus.cc engine.cc model.cc trainer.cc)
+add_library(muster_trainer STATIC checkpoint.cc corpus.cc engine.cc model.cc trainer.cc)
 target_include_directories(muster_trainer PUBLIC ${PROJECT_SOURCE_DIR}
                            PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(muster_trainer PUBLIC Muster::muster)

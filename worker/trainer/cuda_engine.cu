@@ -53,12 +53,9 @@ class CudaEngine final : public Engine {
     return Check(cudaMemcpyAsync(to, staging_, values.size_bytes(), cudaMemcpyDefault, stream_));
   }
 
-  Result<float> Download(const float* value) override {
-    float copy = 0;
-    MUSTER_RETURN_IF_ERROR(
-        Check(cudaMemcpyAsync(&copy, value, sizeof(copy), cudaMemcpyDefault, stream_)));
-    MUSTER_RETURN_IF_ERROR(Check(cudaStreamSynchronize(stream_)));
-    return copy;
+  Status CopyAndWait(void* to, const void* from, size_t bytes) override {
+    MUSTER_RETURN_IF_ERROR(Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_)));
+    return Check(cudaStreamSynchronize(stream_));
   }
 
  private:

@@ -1,6 +1,7 @@
 #include "worker/trainer/engine.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace muster::trainer {
 namespace {
@@ -23,7 +24,10 @@ class CpuEngine final : public Engine {
     return {};
   }
 
-  Result<float> Download(const float* value) override { return *value; }
+  Status CopyAndWait(void* to, const void* from, size_t bytes) override {
+    std::memcpy(to, from, bytes);
+    return {};
+  }
 };
 
 }  // namespace

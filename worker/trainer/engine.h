@@ -18,8 +18,8 @@ class Engine {
   // Takes a global batch's numbers at most. The upload before must be done, as it is once a later
   // dispatch has returned.
   virtual Status Upload(std::span<const int32_t> values, int32_t* to) = 0;
-  // Waits for the stream.
-  virtual Result<float> Download(const float* value) = 0;
+  // In either direction. It waits for the stream.
+  virtual Status CopyAndWait(void* to, const void* from, size_t bytes) = 0;
 };
 
 Result<std::unique_ptr<Engine>> NewCudaEngine();

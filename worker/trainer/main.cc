@@ -8,9 +8,20 @@
 namespace muster::trainer {
 namespace {
 
+// Only a job that may restart needs one. It has the job's id, so that no later job takes it up.
+std::filesystem::path CheckpointFile() {
+  const char* restarts = std::getenv("TORCHELASTIC_MAX_RESTARTS");
+  const char* folder = std::getenv("MUSTER_JOB");
+  const char* job = std::getenv("TORCHELASTIC_RUN_ID");
+  if (restarts == nullptr || std::atoi(restarts) == 0 || folder == nullptr || job == nullptr) {
+    return {};
+  }
+  return std::filesystem::path(folder) / (std::string("trainer-") + job + ".checkpoint");
+}
+
 Status Run(std::span<char*> arguments) {
   Corpus corpus;
-  TrainOptions options;
+  TrainOptions options = {.checkpoint = CheckpointFile()};
   for (; !arguments.empty(); arguments = arguments.subspan(2)) {
     const std::string_view flag = arguments.size() >= 2 ? arguments[0] : "";
     if (flag == "--steps") {

@@ -34,6 +34,7 @@ class Model {
   Result<Tensor> ComputeGradients(const Batch& batch);
   Status Update();
 
+  void set_num_updates(int64_t count) { num_updates_ = count; }
   const Parameters& dense() const { return dense_; }
   const Parameters& experts() const { return experts_; }
 

@@ -1,5 +1,9 @@
 #include "worker/trainer/trainer.h"
 
+#include <optional>
+
+#include "worker/trainer/checkpoint.h"
+
 namespace muster::trainer {
 namespace {
 
@@ -19,13 +23,25 @@ Status Train(Session& session, const Corpus& corpus, const TrainOptions& options
   const Share positions = {session.GetSequenceParallelRank(),
                            session.GetSequenceParallelWorldSize()};
 
-  for (int64_t step = 0; options.steps == 0 || step < options.steps; ++step) {
+  std::optional<Checkpoint> checkpoint;
+  int64_t first_step = 0;
+  if (!options.checkpoint.empty()) {
+    MUSTER_ASSIGN_OR_RETURN(checkpoint, Checkpoint::Open(session, *engine, options.checkpoint));
+    MUSTER_ASSIGN_OR_RETURN(first_step, checkpoint->Restore(model));
+  }
+
+  for (int64_t step = first_step; options.steps == 0 || step < options.steps; ++step) {
     MUSTER_ASSIGN_OR_RETURN(const Tensor loss,
                             model.ComputeGradients(corpus.Sample(step, sequences, positions)));
     MUSTER_RETURN_IF_ERROR(model.Update());
-    MUSTER_RETURN_IF_ERROR(session.Step(engine->stream()));
+    MUSTER_RETURN_IF_ERROR(session.StepTo(step + 1, engine->stream()));
+    // Never after the last step, so that a restart has a loss to end on.
+    if (checkpoint && (step + 1) % options.checkpoint_every == 0 && step + 1 != options.steps) {
+      MUSTER_RETURN_IF_ERROR(checkpoint->Save(model, step + 1));
+    }
     if (step + 1 != options.steps && !(options.log && IsRound(step))) continue;
-    MUSTER_ASSIGN_OR_RETURN(const float value, engine->Download(loss.data<float>()));
+    float value = 0;
+    MUSTER_RETURN_IF_ERROR(engine->CopyAndWait(&value, loss.data<float>(), sizeof(value)));
     MUSTER_RETURN_IF_ERROR(session.Health());
     if (options.log) options.log(step, value);
   }

@@ -1,0 +1,70 @@
+#include "control/credentials.h"
+
+#include <absl/strings/escaping.h>
+#include <openssl/hmac.h>
+
+#include <muster/status.h>
+
+#include "control/random_id.h"
+
+namespace muster {
+namespace {
+
+constexpr size_t kTokenBytes = 32;
+constexpr char kKeyFile[] = "tls.key";
+constexpr char kCertificateFile[] = "tls.crt";
+
+}  // namespace
+
+std::string_view NameOf(Role role) {
+  constexpr std::string_view kNames[] = {"operator", "agent", "viewer"};
+  return kNames[static_cast<int>(role)];
+}
+
+std::string FileNameOf(Role role) {
+  return std::string(role == Role::kOperator ? "connect" : NameOf(role)) + ".json";
+}
+
+std::string NewOperatorToken() { return RandomId(kTokenBytes); }
+
+std::string TokenOf(Role role, const std::string& operator_token) {
+  if (role == Role::kOperator) return operator_token;
+  std::string digest(kTokenBytes, '\0');
+  const bool made =
+      HMAC(EVP_sha256(), operator_token.data(), static_cast<int>(operator_token.size()),
+           reinterpret_cast<const unsigned char*>(NameOf(role).data()), NameOf(role).size(),
+           reinterpret_cast<unsigned char*>(digest.data()), nullptr) != nullptr;
+  return made ? absl::BytesToHexString(digest)
+              : NewOperatorToken();  // Never one that can be guessed.
+}
+
+absl::Status WriteCredentials(const std::filesystem::path& folder, const ConnectInfo& of_operator,
+                              const std::optional<Identity>& identity) {
+  if (identity) {
+    MUSTER_RETURN_IF_ERROR(WritePrivateFile(folder / kKeyFile, identity->private_key));
+    MUSTER_RETURN_IF_ERROR(WritePrivateFile(folder / kCertificateFile, identity->certificate));
+  }
+  for (const Role role : {Role::kAgent, Role::kViewer, Role::kOperator}) {
+    ConnectInfo info = of_operator;
+    info.token = TokenOf(role, of_operator.token);
+    MUSTER_RETURN_IF_ERROR(WritePrivateFile(folder / FileNameOf(role), info.ToJson()));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<DaemonCredentials> DaemonCredentials::Read(const std::filesystem::path& folder) {
+  MUSTER_ASSIGN_OR_RETURN(ConnectInfo info,
+                          ConnectInfo::Read(folder / FileNameOf(Role::kOperator)));
+  if (info.token.size() < kTokenBytes) {
+    return absl::InvalidArgumentError("the token in " + folder.string() +
+                                      " is too short to be safe");
+  }
+  MUSTER_ASSIGN_OR_RETURN(std::string key, ReadSmallFile(folder / kKeyFile));
+  // A certificate that signs itself needs no file of its own.
+  Identity identity = {ReadSmallFile(folder / kCertificateFile).value_or(info.certificate),
+                       std::move(key), info.certificate, info.server_name};
+  MUSTER_RETURN_IF_ERROR(CheckIdentity(identity));
+  return DaemonCredentials{std::move(info), std::move(identity)};
+}
+
+}  // namespace muster

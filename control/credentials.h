@@ -1,0 +1,36 @@
+// Who may do what, and the files that say so. A job's folder has them, and so has a folder from
+// `muster credentials`.
+#pragma once
+
+#include <array>
+#include <filesystem>
+#include <string>
+
+#include "control/certificate.h"
+#include "control/job_folder.h"
+
+namespace muster {
+
+inline constexpr std::array kRoles = {Role::kOperator, Role::kAgent, Role::kViewer};
+
+std::string_view NameOf(Role role);
+// connect.json, agent.json or viewer.json.
+std::string FileNameOf(Role role);
+
+std::string NewOperatorToken();
+// The others follow from the operator's, which cannot be had from them.
+std::string TokenOf(Role role, const std::string& operator_token);
+
+// Writes each role's file, the operator's last, and the key and the certificate if there are any.
+absl::Status WriteCredentials(const std::filesystem::path& folder, const ConnectInfo& of_operator,
+                              const std::optional<Identity>& identity);
+
+// All that a daemon needs of such a folder, which may be read-only.
+struct DaemonCredentials {
+  static absl::StatusOr<DaemonCredentials> Read(const std::filesystem::path& folder);
+
+  ConnectInfo of_operator;
+  Identity identity;
+};
+
+}  // namespace muster
