@@ -9,3 +9,7 @@ muster_benchmark(profiler_bench muster_test_support benchmark::benchmark)
 muster_benchmark(ranks_bench muster_test_support)
 
 add_custom_target(benchmarks DEPENDS kernels_bench profiler_bench ranks_bench)
+if(MUSTER_PROGRAMS)
+  muster_benchmark(simulated_agents muster_agent)
+  add_dependencies(benchmarks simulated_agents)
+endif()

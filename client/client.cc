@@ -19,6 +19,17 @@ constexpr absl::Duration kPollInterval = absl::Milliseconds(20);
 // How long a daemon may be expected to take to start answering, or to exit.
 constexpr absl::Duration kChangeover = absl::Seconds(2);
 
+v1::GetStatusRequest BriefStatus() {
+  v1::GetStatusRequest request;
+  request.set_brief(true);
+  return request;
+}
+
+// A large job's answers take longer, and waiting for it must not be what keeps its daemon busy.
+void PauseAfterAsking(absl::Time asked, absl::Duration least) {
+  absl::SleepFor(std::clamp(absl::Now() - asked, least, 10 * kPollInterval));
+}
+
 }  // namespace
 
 bool HasEnded(v1::JobState state) {
@@ -92,7 +103,7 @@ absl::Status Client::Connect() {
   // Not every file system shows one host another's locks, so the daemon is asked all the same.
   if (folder_.has_database() && !folder_.IsLocked() &&
       !(connection.ok() &&
-        (*connection)->Call(&Stub::GetStatus, v1::GetStatusRequest(), kChangeover).ok())) {
+        (*connection)->Call(&Stub::GetStatus, BriefStatus(), kChangeover).ok())) {
     MUSTER_ASSIGN_OR_RETURN(LocalDaemon reader, LocalDaemon::Start(folder_, {"--read-only"},
                                                                    LocalDaemon::Errors::kInStatus));
     connection = Connection::Open(reader.connect_info, std::move(reader.process));
@@ -121,6 +132,15 @@ auto Client::Call(Method method, const Request& request) {
   }
 }
 
+template <typename Response, typename Method, typename Request>
+absl::StatusOr<Response> Client::Change(Method method, Request request) {
+  if (request.job_id().empty()) {
+    MUSTER_ASSIGN_OR_RETURN(const auto status, Call(&Stub::GetStatus, BriefStatus()));
+    request.set_job_id(status.job_id());
+  }
+  return Call(method, request);
+}
+
 absl::StatusOr<v1::GetStatusResponse> Client::GetStatus() {
   return Call(&Stub::GetStatus, v1::GetStatusRequest());
 }
@@ -139,7 +159,7 @@ absl::StatusOr<v1::GetTopologyResponse> Client::GetTopology(const v1::GetTopolog
 
 absl::StatusOr<v1::SetProfilingResponse> Client::SetProfiling(
     const v1::SetProfilingRequest& request) {
-  return Call(&Stub::SetProfiling, request);
+  return Change<v1::SetProfilingResponse>(&Stub::SetProfiling, request);
 }
 
 absl::StatusOr<v1::GetProfilingResponse> Client::GetProfiling(
@@ -152,7 +172,7 @@ absl::StatusOr<v1::GetTimingsResponse> Client::GetTimings(const v1::GetTimingsRe
 }
 
 absl::StatusOr<v1::ResetTimingsResponse> Client::ResetTimings() {
-  return Call(&Stub::ResetTimings, v1::ResetTimingsRequest());
+  return Change<v1::ResetTimingsResponse>(&Stub::ResetTimings, v1::ResetTimingsRequest());
 }
 
 absl::StatusOr<v1::ListStepsResponse> Client::ListSteps(const v1::ListStepsRequest& request) {
@@ -164,7 +184,8 @@ absl::StatusOr<v1::ListEventsResponse> Client::ListEvents(const v1::ListEventsRe
 }
 
 absl::StatusOr<v1::StopResponse> Client::Stop() {
-  MUSTER_ASSIGN_OR_RETURN(v1::StopResponse response, Call(&Stub::Stop, v1::StopRequest()));
+  MUSTER_ASSIGN_OR_RETURN(v1::StopResponse response,
+                          Change<v1::StopResponse>(&Stub::Stop, v1::StopRequest()));
   const absl::Time deadline = absl::Now() + 2 * kChangeover;
   while (folder_.IsLocked() && absl::Now() < deadline) absl::SleepFor(kPollInterval);
   return response;
@@ -173,8 +194,12 @@ absl::StatusOr<v1::StopResponse> Client::Stop() {
 absl::StatusOr<v1::GetStatusResponse> Client::WaitUntilRunning() {
   const absl::Time start = absl::Now();
   while (true) {
-    absl::StatusOr<v1::GetStatusResponse> status = GetStatus();
+    const absl::Time asked = absl::Now();
+    absl::StatusOr<v1::GetStatusResponse> status = Call(&Stub::GetStatus, BriefStatus());
     const absl::Duration waited = absl::Now() - start;
+    if (status.ok() && (status->state() != v1::JOB_STATE_WAITING || waited >= timeout_)) {
+      status = GetStatus();
+    }
     if (waited >= timeout_) return status;
     const bool live = status.ok() && !status->read_only();
     if (live && (IsRunning(*status) || HasEnded(status->state()))) return status;
@@ -185,17 +210,18 @@ absl::StatusOr<v1::GetStatusResponse> Client::WaitUntilRunning() {
       if (answered && waited >= kChangeover) return status;
       connection_.reset();
     }
-    absl::SleepFor(status.ok() && !live ? 10 * kPollInterval : kPollInterval);
+    PauseAfterAsking(asked, status.ok() && !live ? 10 * kPollInterval : kPollInterval);
   }
 }
 
 absl::StatusOr<v1::GetProfilingResponse> Client::WaitUntilApplied() {
   v1::GetProfilingRequest brief;
-  brief.set_missing_only(true);
-  for (const absl::Time deadline = absl::Now() + timeout_; absl::Now() < deadline;
-       absl::SleepFor(kPollInterval)) {
+  brief.set_brief(true);
+  for (const absl::Time deadline = absl::Now() + timeout_; absl::Now() < deadline;) {
+    const absl::Time asked = absl::Now();
     MUSTER_ASSIGN_OR_RETURN(const v1::GetProfilingResponse state, GetProfiling(brief));
     if (state.settled()) break;
+    PauseAfterAsking(asked, kPollInterval / 4);
   }
   return GetProfiling({});
 }

@@ -47,6 +47,9 @@ class Client {
   absl::Status Connect();
   template <typename Method, typename Request>
   auto Call(Method method, const Request& request);
+  // Names the job first, since a call that is repeated may find the daemon of a new one.
+  template <typename Response, typename Method, typename Request>
+  absl::StatusOr<Response> Change(Method method, Request request);
 
   JobFolder folder_;
   absl::Duration timeout_;

@@ -27,6 +27,7 @@ uint64_t MiddleOf(uint32_t index) {
 
 Histogram::Histogram(const std::vector<Bucket>& buckets, uint64_t sum, uint64_t min, uint64_t max)
     : sum_(sum), min_(min), max_(max) {
+  buckets_.reserve(buckets.size());
   for (const Bucket& bucket : buckets) {
     AddToBucket({std::min(bucket.index, kMaxIndex), bucket.count});
   }
@@ -57,7 +58,9 @@ uint64_t Histogram::Percentile(double fraction) const {
 }
 
 void Histogram::AddToBucket(Bucket bucket) {
-  const auto place = std::ranges::lower_bound(buckets_, bucket.index, {}, &Bucket::index);
+  const bool is_last = buckets_.empty() || buckets_.back().index < bucket.index;
+  const auto place = is_last ? buckets_.end()
+                             : std::ranges::lower_bound(buckets_, bucket.index, {}, &Bucket::index);
   if (place != buckets_.end() && place->index == bucket.index) {
     place->count += bucket.count;
   } else {

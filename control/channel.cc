@@ -10,7 +10,7 @@
 
 namespace muster {
 
-absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const ConnectInfo& info) {
+absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const ConnectInfo& info, Role role) {
   MUSTER_ASSIGN_OR_RETURN(const Endpoint endpoint, Endpoint::Parse(info.address));
   // The system's resolver knows all that the user's other tools do, which gRPC's own does not.
   const absl::StatusOr<std::vector<std::string>> addresses = Resolve(endpoint.host);
@@ -33,6 +33,10 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const ConnectInfo& in
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);  // No back-off left by an earlier try.
   arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 5'000);  // Also the limit on connecting.
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_CHANNELZ, 0);
+  // An agent receives little, and each probe for bandwidth is a message for the daemon.
+  arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, role == Role::kAgent ? 0 : 1);
   if (info.certificate.empty()) {
     return grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);
   }
@@ -53,9 +57,9 @@ absl::Status ExplainCall(const grpc::Status& status, const ConnectInfo& info) {
 
 grpc::Status ToGrpc(const absl::Status& status) {
   // A message may quote the request, and gRPC drops a status that is over a few kilobytes.
-  constexpr size_t kMaxMessageBytes = 1024;
+  constexpr size_t kMaxStatusBytes = 1024;
   return {static_cast<grpc::StatusCode>(status.code()),
-          std::string(status.message().substr(0, kMaxMessageBytes))};
+          std::string(status.message().substr(0, kMaxStatusBytes))};
 }
 
 }  // namespace muster

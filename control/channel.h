@@ -21,7 +21,8 @@ inline constexpr int kKeepaliveMs = 10'000;
 inline std::string AuthorizationFor(const std::string& token) { return "Bearer " + token; }
 
 // Refuses to send the token in the clear to any address but loopback.
-absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const ConnectInfo& info);
+absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const ConnectInfo& info,
+                                                           Role role = Role::kOperator);
 
 // How a call to the daemon in `info` ended, with gRPC's own failures put plainly.
 absl::Status ExplainCall(const grpc::Status& status, const ConnectInfo& info);

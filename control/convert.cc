@@ -5,6 +5,7 @@
 #include <absl/strings/str_join.h>
 
 #include "common/errors.h"
+#include "control/limits.h"
 
 namespace muster {
 
@@ -15,10 +16,9 @@ absl::Status ToAbsl(const Status& status) {
 absl::Status ErrnoError(std::string_view action) { return ToAbsl(SystemError(action)); }
 
 absl::Status CheckLabel(std::string_view text) {
-  constexpr size_t kMaxBytes = 255;
-  if (text.size() <= kMaxBytes && Printable(text) == text) return absl::OkStatus();
+  if (text.size() <= kMaxLabelBytes && Printable(text) == text) return absl::OkStatus();
   return absl::InvalidArgumentError(StrCat("'", Printable(text.substr(0, 64)),
-                                           "' must be printable text of at most ", kMaxBytes,
+                                           "' must be printable text of at most ", kMaxLabelBytes,
                                            " bytes"));
 }
 

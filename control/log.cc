@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 
+#include <absl/synchronization/mutex.h>
 #include <spdlog/async.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
@@ -31,6 +32,8 @@ spdlog::logger& Logger() {
 
 void InitLogging(const std::string& program) {
   program_name = program;
+  // Debian builds Abseil with this on. It more than doubles the cost of a connection.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   // What gRPC logs, it also returns as a status, and Muster says that in its own words.
   if (std::getenv("GRPC_VERBOSITY") == nullptr) gpr_set_log_function([](gpr_log_func_args*) {});
 }

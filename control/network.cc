@@ -11,7 +11,6 @@
 #include <memory>
 
 #include "common/text.h"
-#include "common/unique_fd.h"
 #include "control/convert.h"
 
 namespace muster {
@@ -35,13 +34,6 @@ Endpoint EndpointOf(const sockaddr* address) {
   getnameinfo(address, address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6),
               host, sizeof(host), port, sizeof(port), NI_NUMERICHOST | NI_NUMERICSERV);
   return {host, static_cast<int>(ParseInt(port).value_or(0))};
-}
-
-Endpoint LocalEndpointOf(const UniqueFd& socket) {
-  sockaddr_storage address = {};
-  socklen_t length = sizeof(address);
-  getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address), &length);
-  return EndpointOf(reinterpret_cast<sockaddr*>(&address));
 }
 
 // IPv4 first.
@@ -140,14 +132,28 @@ absl::StatusOr<std::string> AddressTowards(const std::string& peer) {
   return LocalEndpointOf(datagrams).host;
 }
 
-absl::StatusOr<int> ProbePort(const Endpoint& endpoint) {
+absl::StatusOr<UniqueFd> Bind(const Endpoint& endpoint) {
   MUSTER_ASSIGN_OR_RETURN(const AddressList found, LookUp(endpoint));
-  const UniqueFd probe(socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  UniqueFd bound(socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
   const int yes = 1;
-  setsockopt(probe.get(), SOL_SOCKET, SO_REUSEADDR, &yes, sizeof(yes));
-  if (bind(probe.get(), found->ai_addr, found->ai_addrlen) != 0) {
+  const int no = 0;
+  setsockopt(bound.get(), SOL_SOCKET, SO_REUSEADDR, &yes, sizeof(yes));
+  setsockopt(bound.get(), IPPROTO_IPV6, IPV6_V6ONLY, &no, sizeof(no));
+  if (bind(bound.get(), found->ai_addr, found->ai_addrlen) != 0) {
     return ErrnoError(StrCat("cannot listen on ", endpoint.ToString()));
   }
+  return bound;
+}
+
+Endpoint LocalEndpointOf(const UniqueFd& socket) {
+  sockaddr_storage address = {};
+  socklen_t length = sizeof(address);
+  getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address), &length);
+  return EndpointOf(reinterpret_cast<sockaddr*>(&address));
+}
+
+absl::StatusOr<int> ProbePort(const Endpoint& endpoint) {
+  MUSTER_ASSIGN_OR_RETURN(const UniqueFd probe, Bind(endpoint));
   return LocalEndpointOf(probe).port;
 }
 

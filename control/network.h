@@ -6,6 +6,8 @@
 
 #include <absl/status/statusor.h>
 
+#include "common/unique_fd.h"
+
 namespace muster {
 
 struct Endpoint {
@@ -37,6 +39,9 @@ absl::StatusOr<std::string> ReachableAddress();
 // This machine's address on its route to `peer`. Sends nothing.
 absl::StatusOr<std::string> AddressTowards(const std::string& peer);
 
+// A TCP socket. One for [::] takes IPv4 too.
+absl::StatusOr<UniqueFd> Bind(const Endpoint& endpoint);
+Endpoint LocalEndpointOf(const UniqueFd& socket);
 // Binds the endpoint for a moment, and returns its port, which the system picks if it is 0.
 absl::StatusOr<int> ProbePort(const Endpoint& endpoint);
 

@@ -7,11 +7,10 @@
 #include <vector>
 
 #include "common/layout.h"
+#include "control/limits.h"
 #include "control/network.h"
 
 namespace muster {
-
-inline constexpr int kMaxWorkersPerHost = 1024;
 
 // How every program finds its job.
 struct JobOptions {

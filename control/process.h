@@ -85,4 +85,7 @@ class SignalQueue {
   UniqueFd descriptor_;
 };
 
+// As far as this process may. Returns the limit.
+int64_t RaiseOpenFileLimit();
+
 }  // namespace muster

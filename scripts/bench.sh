@@ -15,3 +15,5 @@ $python bench/kernels.py "$device" build/bench/kernels.json
 $python bench/ranks.py build/bench/ranks_bench --device "$device"
 $python bench/loss.py
 $python bench/observer.py build/bin/muster
+$python bench/recovery.py build/bin
+$python bench/scale.py build

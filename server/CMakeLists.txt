@@ -1,15 +1,19 @@
 find_package(gRPC CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED)
 find_package(SQLite3 REQUIRED)
+find_package(ZLIB REQUIRED)
 
 # The state machines and their storage. They own no socket, thread or clock.
 add_library(muster_state STATIC
-  state/event_log.cc state/guests.cc state/job.cc state/job_guests.cc state/lifecycle.cc
-  state/made_groups.cc state/profiling.cc state/queries.cc state/rendezvous.cc state/roster.cc
-  state/spares.cc state/step_log.cc state/timing_store.cc state/timing_table.cc storage/database.cc)
-target_link_libraries(muster_state PUBLIC muster_control PRIVATE SQLite::SQLite3)
+  state/event_log.cc state/guests.cc state/job.cc state/job_directives.cc state/job_guests.cc
+  state/lifecycle.cc state/made_groups.cc state/profiling.cc state/queries.cc state/rendezvous.cc
+  state/report_checks.cc state/roster.cc state/spares.cc state/step_log.cc state/timing_store.cc
+  state/timing_sums.cc state/timing_table.cc storage/database.cc)
+set_target_properties(muster_state PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+target_link_libraries(muster_state PUBLIC muster_control absl::flat_hash_map
+                      PRIVATE SQLite::SQLite3 ZLIB::ZLIB)
 
 muster_program(musterd coordinator.cc daemon.cc main.cc presence.cc rpc/access.cc
-               rpc/agent_service.cc rpc/job_service.cc rpc/rpc_server.cc)
+               rpc/agent_service.cc rpc/job_service.cc rpc/listener.cc rpc/rpc_server.cc)
 target_link_libraries(musterd PRIVATE muster_state muster_health_descriptor OpenSSL::Crypto
                       gRPC::grpc++_reflection)

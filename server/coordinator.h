@@ -1,7 +1,6 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <memory>
 #include <vector>
 
@@ -70,7 +69,7 @@ class Coordinator {
   mutable absl::Mutex mutex_;
   const std::unique_ptr<Job> job_ ABSL_PT_GUARDED_BY(mutex_);
   const Mode mode_;
-  std::map<AgentId, AgentChannel*> channels_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<AgentId, AgentChannel*> channels_ ABSL_GUARDED_BY(mutex_);
   std::vector<Waiter> waiters_ ABSL_GUARDED_BY(mutex_);
   bool has_new_write_ ABSL_GUARDED_BY(mutex_) = true;  // The first Step stores the job itself.
   absl::Status closed_ ABSL_GUARDED_BY(mutex_);

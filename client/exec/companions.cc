@@ -188,7 +188,7 @@ std::string Companions::Finish(const std::string& failure) {
   if (has_lost_agent_ && folder_.IsLocked()) StartAgent().IgnoreError();
   if (agent_) {
     v1::LauncherEnding ending;
-    ending.set_failure(Printable(failure));
+    ending.set_failure(Printable(failure.substr(0, kMaxSentenceBytes)));
     ending.set_ends_job(daemon_.has_value());
     const std::string packet = StrCat(launcher_line::kEnded, ending.SerializeAsString());
     send(line_.get(), packet.data(), packet.size(), MSG_NOSIGNAL | MSG_DONTWAIT);

@@ -1,25 +1,41 @@
-#include <deque>
+#include <list>
 
 #include "control/channel.h"
 #include "muster/v1/agent.grpc.pb.h"
+#include "server/rpc/rate_limit.h"
 #include "server/rpc/services.h"
 
 namespace muster::server {
 namespace {
 
+constexpr absl::Duration kCostOfMessage = absl::Microseconds(100);
+constexpr absl::Duration kMessageBurst = absl::Seconds(10);
+constexpr size_t kMaxUnsentBytes = size_t{64} << 20;
+
+size_t BytesToHold(const v1::DaemonMessage& message) { return 128 + message.ByteSizeLong(); }
+
 // Deletes itself when gRPC is done with it. The Coordinator's lock comes before this one's.
 class AgentStream final : public grpc::ServerBidiReactor<v1::AgentMessage, v1::DaemonMessage>,
                           public AgentChannel {
  public:
-  explicit AgentStream(Coordinator& coordinator) : coordinator_(coordinator) {
+  AgentStream(grpc::CallbackServerContext& call, Coordinator& coordinator)
+      : call_(call), coordinator_(coordinator) {
     StartRead(&incoming_);
   }
 
   void Send(v1::DaemonMessage message) override {
     const absl::MutexLock lock(&mutex_);
     if (closing_) return;
-    outgoing_.push_back(std::move(message));
+    // A directive replaces the one before, so an agent that is frozen costs nothing more.
+    if (outgoing_.size() > 1 && message.has_directive() && outgoing_.back().has_directive()) {
+      unsent_bytes_ -= BytesToHold(outgoing_.back());
+      outgoing_.pop_back();
+    }
+    unsent_bytes_ += BytesToHold(outgoing_.emplace_back(std::move(message)));
     if (outgoing_.size() == 1) StartWrite(&outgoing_.front());
+    if (unsent_bytes_ <= kMaxUnsentBytes) return;
+    closing_ = grpc::Status::CANCELLED;
+    call_.TryCancel();
   }
 
   void Close(const absl::Status& status) override {
@@ -31,8 +47,7 @@ class AgentStream final : public grpc::ServerBidiReactor<v1::AgentMessage, v1::D
 
  private:
   void OnReadDone(bool ok) override {
-    const absl::Status status = ok ? coordinator_.OnMessage(*this, agent_, incoming_)
-                                   : absl::UnavailableError("the stream has ended");
+    const absl::Status status = ok ? PassOn() : absl::UnavailableError("the stream has ended");
     if (!status.ok()) {
       coordinator_.OnClosed(*this, agent_);
       Close(status);
@@ -42,8 +57,22 @@ class AgentStream final : public grpc::ServerBidiReactor<v1::AgentMessage, v1::D
     if (!closing_) StartRead(&incoming_);
   }
 
+  absl::Status PassOn() {
+    const absl::Time now = SteadyNow();
+    if (!allowance_.HasAny(now)) {
+      return absl::UnavailableError(StrCat("an agent may send ", absl::Seconds(1) / kCostOfMessage,
+                                           " messages a second at most"));
+    }
+    allowance_.Pay(kCostOfMessage, now);
+    // Reading into a message that has been used would keep the memory of its largest batch.
+    v1::AgentMessage message = std::exchange(incoming_, {});
+    message.DiscardUnknownFields();
+    return coordinator_.OnMessage(*this, agent_, message);
+  }
+
   void OnWriteDone(bool ok) override {
     const absl::MutexLock lock(&mutex_);
+    unsent_bytes_ -= BytesToHold(outgoing_.front());
     outgoing_.pop_front();
     if (!ok) {
       outgoing_.clear();
@@ -64,12 +93,15 @@ class AgentStream final : public grpc::ServerBidiReactor<v1::AgentMessage, v1::D
     delete this;
   }
 
+  grpc::CallbackServerContext& call_;
   Coordinator& coordinator_;
+  Allowance allowance_{kMessageBurst};
   AgentId agent_;
   v1::AgentMessage incoming_;
 
   absl::Mutex mutex_;
-  std::deque<v1::DaemonMessage> outgoing_ ABSL_GUARDED_BY(mutex_);  // The front is being written.
+  std::list<v1::DaemonMessage> outgoing_ ABSL_GUARDED_BY(mutex_);  // The front is being written.
+  size_t unsent_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   std::optional<grpc::Status> closing_ ABSL_GUARDED_BY(mutex_);
 };
 
@@ -78,8 +110,8 @@ class AgentService final : public v1::AgentService::CallbackService {
   explicit AgentService(Coordinator& coordinator) : coordinator_(coordinator) {}
 
   grpc::ServerBidiReactor<v1::AgentMessage, v1::DaemonMessage>* Attach(
-      grpc::CallbackServerContext* /*context*/) override {
-    return new AgentStream(coordinator_);
+      grpc::CallbackServerContext* context) override {
+    return new AgentStream(*context, coordinator_);
   }
 
  private:

@@ -9,11 +9,17 @@
 #include <grpcpp/server_builder.h>
 
 #include "control/channel.h"
+#include "control/limits.h"
 #include "server/rpc/access.h"
+#include "server/rpc/listener.h"
 #include "server/rpc/services.h"
 
 namespace muster::server {
 namespace {
+
+constexpr int kMaxCallsPerConnection = 128;
+constexpr int kHandshakeMs = 30'000;
+constexpr int kIdleConnectionMs = 300'000;  // With no call at all. An agent's stream is one.
 
 std::shared_ptr<grpc::ServerCredentials> CredentialsFor(const std::optional<Identity>& identity) {
   // Plain on the wire. Unlike insecure credentials, these can take a metadata processor.
@@ -25,39 +31,55 @@ std::shared_ptr<grpc::ServerCredentials> CredentialsFor(const std::optional<Iden
 
 class GrpcServer final : public RpcServer {
  public:
-  explicit GrpcServer(Coordinator& coordinator)
+  GrpcServer(Coordinator& coordinator, std::unique_ptr<Listener> listener)
       : coordinator_(coordinator),
+        listener_(std::move(listener)),
         agent_service_(NewAgentService(coordinator)),
         job_service_(NewJobService(coordinator)) {}
 
   ~GrpcServer() override {
     if (server_ == nullptr) return;
+    listener_.reset();
     coordinator_.Close(absl::UnavailableError("musterd is shutting down"));
     server_->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(500));
   }
 
-  bool Listen(const Endpoint& where, std::shared_ptr<grpc::ServerCredentials> credentials) {
+  bool Serve(std::shared_ptr<grpc::ServerCredentials> credentials) {
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
-    builder.AddListeningPort(where.ToString(), std::move(credentials), &port_);
+    acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
+        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+        std::move(credentials));
     builder.RegisterService(agent_service_.get());
     builder.RegisterService(job_service_.get());
-    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);  // Two jobs must never share a port.
+    builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+    builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxCallsPerConnection);
+    builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kHandshakeMs);
+    builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kIdleConnectionMs);
+    builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);  // No too_many_pings, ever.
     server_ = builder.BuildAndStart();
-    return server_ != nullptr;
+    if (server_ == nullptr) return false;
+    listener_->Start([this](int listener, int connection) {
+      grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters accepted = {
+          listener, connection};
+      acceptor_->HandleNewConnection(&accepted);
+    });
+    return true;
   }
 
-  int port() const override { return port_; }
+  int port() const override { return listener_->port(); }
 
  private:
   Coordinator& coordinator_;
+  std::unique_ptr<Listener> listener_;
   std::unique_ptr<grpc::Service> agent_service_;
   std::unique_ptr<grpc::Service> job_service_;
   std::unique_ptr<grpc::Server> server_;
-  int port_ = 0;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
 };
 
 }  // namespace
@@ -65,11 +87,11 @@ class GrpcServer final : public RpcServer {
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
     Coordinator& coordinator, const Endpoint& where, const std::string& token,
     const std::optional<Identity>& identity) {
-  MUSTER_RETURN_IF_ERROR(ProbePort(where).status());  // gRPC would not say why it cannot bind.
+  MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<Listener> listener, Listener::Open(where));
   std::shared_ptr<grpc::ServerCredentials> credentials = CredentialsFor(identity);
   credentials->SetAuthMetadataProcessor(NewAccessCheck(token));
-  auto server = std::make_unique<GrpcServer>(coordinator);
-  if (!server->Listen(where, std::move(credentials))) {
+  auto server = std::make_unique<GrpcServer>(coordinator, std::move(listener));
+  if (!server->Serve(std::move(credentials))) {
     return absl::UnavailableError(
         StrCat("gRPC cannot serve on ", where.ToString(), "; GRPC_VERBOSITY=error shows why"));
   }

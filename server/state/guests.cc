@@ -1,20 +1,6 @@
 #include "server/state/guests.h"
 
-#include "control/convert.h"
-#include "control/options.h"
-
 namespace muster::server {
-
-absl::Status CheckGuests(const v1::Report& report) {
-  const v1::Guests& guests = report.guests();
-  const auto& ranks = guests.ranks();
-  const bool valid = guests.launch() > 0 && guests.world() <= kMaxWorldSize && !ranks.empty() &&
-                     ranks.size() <= kMaxWorkersPerHost && ranks[0] >= 0 &&
-                     *ranks.rbegin() < guests.world() &&
-                     std::ranges::adjacent_find(ranks, std::greater_equal()) == ranks.end() &&
-                     guests.devices_size() == ranks.size() && report.workers_size() == ranks.size();
-  return valid ? absl::OkStatus() : absl::InvalidArgumentError("the agent's guests are malformed");
-}
 
 Arrival JudgeArrival(const Roster& roster, const Host& host, const v1::Report& report,
                      bool has_failed, absl::Time now) {
@@ -29,7 +15,7 @@ Arrival JudgeArrival(const Roster& roster, const Host& host, const v1::Report& r
 
   std::set<const Host*> rivals;
   if (guests.world() != roster.world()) {
-    for (const Host* other : roster.hosts()) rivals.insert(other);
+    for (const auto& [name, other] : roster.hosts()) rivals.insert(&other);
   } else {
     for (const int rank : guests.ranks()) rivals.insert(roster.HostOf(rank));
   }

@@ -12,8 +12,6 @@ enum class Arrival {
   kRival,    // Another host's workers have these ranks, and are running.
 };
 
-absl::Status CheckGuests(const v1::Report& report);
-
 // `has_failed` is whether a worker of this generation has died.
 Arrival JudgeArrival(const Roster& roster, const Host& host, const v1::Report& report,
                      bool has_failed, absl::Time now);

@@ -1,13 +1,15 @@
 #include "server/state/job.h"
 
+#include "server/state/report_checks.h"
+
 namespace muster::server {
 namespace {
 
 constexpr char kJobKind[] = "job";
 
-absl::Status Malformed(const Host& host) {
-  return absl::InvalidArgumentError(
-      StrCat("the report from host ", host.name(), " is malformed, or covers others' ranks"));
+// A large job's log would otherwise be little else.
+bool IsJoinWorthTelling(const Roster& roster) {
+  return roster.num_hosts() <= 64 || roster.num_hosts() % 1024 == 0 || roster.complete();
 }
 
 // Whether a report says more than that the workers have gone on.
@@ -57,6 +59,7 @@ absl::Status Job::OnHello(const v1::Hello& hello, absl::Time now) {
                ? absl::AbortedError("this agent's job was set aside for a new one")
                : absl::FailedPreconditionError("the daemon in this folder has another job");
   }
+  MUSTER_RETURN_IF_ERROR(CheckHello(hello));
   const AgentId agent = {hello.agent_id()};
   if (lifecycle_.is_ending() && roster_.Find(agent) == nullptr) {
     return absl::UnavailableError("the job in this folder has ended");
@@ -75,12 +78,12 @@ absl::Status Job::OnHello(const v1::Hello& hello, absl::Time now) {
   MUSTER_ASSIGN_OR_RETURN(const Roster::Admission admission, roster_.Admit(hello, now));
   const Host& host = *roster_.Find(agent);
   if (admission == Roster::Admission::kReplaced) lifecycle_.RestartForNewAgent(host);
-  if (admission == Roster::Admission::kJoined && roster_.has_guests()) {
-    Tell(StrCat("host ", host.name(), " joined"));
-  } else if (admission == Roster::Admission::kJoined) {
-    Tell(StrCat("host ", host.name(), " joined with ", Plural(host.num_workers(), "worker"), " (",
-                roster_.num_joined(), " of ", roster_.layout().world(), ")"));
-    if (roster_.complete()) {
+  if (admission == Roster::Admission::kJoined && IsJoinWorthTelling(roster_)) {
+    Tell(StrCat("host ", host.name(), " joined",
+                roster_.has_guests() ? ""
+                                     : StrCat(" with ", Plural(host.num_workers(), "worker"), " (",
+                                              roster_.num_joined(), " of ", roster_.world(), ")")));
+    if (!roster_.has_guests()) {
       for (const std::string& warning : roster_.warnings()) Alert(warning);
     }
   }
@@ -97,25 +100,18 @@ absl::Status Job::OnReport(const AgentId& agent, const v1::Report& report, absl:
   MUSTER_ASSIGN_OR_RETURN(const bool current, IsCurrent(agent, report.generation()));
   if (!current) return absl::OkStatus();
   const Host& host = *roster_.Find(agent);
+  absl::Status valid = CheckReport(report, [&](int rank) { return roster_.HostOf(rank) == &host; });
   if (!report.workers().empty() && report.workers_size() != host.num_workers()) {
-    return Malformed(host);
+    valid = absl::InvalidArgumentError("it has the wrong number of workers");
   }
-  MUSTER_RETURN_IF_ERROR(
-      CheckBatch(report.batch(), host, [&](int rank) { return roster_.HostOf(rank) == &host; }));
+  if (!valid.ok()) return Refusal(host, valid);
   Take(agent, report, now);
   return absl::OkStatus();
 }
 
-absl::Status Job::CheckBatch(const v1::Batch& batch, const Host& host,
-                             const std::function<bool(int)>& owns_rank) {
-  bool valid = true;
-  for (const v1::TimingSum& sum : batch.sums()) valid &= owns_rank(sum.rank());
-  for (const auto& [rank, count] : batch.dropped()) valid &= owns_rank(rank);
-  for (const v1::TimingSeries& series : batch.series()) {
-    valid &= owns_rank(series.rank()) && series.bytes_size() == series.steps_size() &&
-             series.durations_ns_size() == series.steps_size();
-  }
-  return valid ? absl::OkStatus() : Malformed(host);
+absl::Status Job::Refusal(const Host& host, const absl::Status& fault) {
+  return absl::InvalidArgumentError(
+      StrCat("the report from host ", host.name(), " is refused: ", fault.message()));
 }
 
 void Job::Take(const AgentId& agent, const v1::Report& report, absl::Time now) {
@@ -130,17 +126,20 @@ void Job::Take(const AgentId& agent, const v1::Report& report, absl::Time now) {
     for (const v1::MadeGroup& group : report.batch().groups()) {
       made_groups_.Add(group, roster_.layout());
     }
-    timings_.Add(report.batch());
+    if (!timings_.Add(report.batch())) {
+      Warn("there is no room for more timings; `muster profile reset` makes some");
+    }
   }
   if (report.has_batch()) MessageTo(agent).set_stored_batch(host.saved.last_batch());
   if (eventful) NoticeFailure(host, now);
-  urgent_ |= eventful;
+  // Its agent sends no more timings until this is stored, and a change may be waiting for those.
+  urgent_ |= eventful || report.owes_timings();
 }
 
 absl::Status Job::OnStoreRequest(const AgentId& agent, const v1::StoreRequest& request) {
   MUSTER_ASSIGN_OR_RETURN(const bool current, IsCurrent(agent, request.generation()));
   if (!current) return absl::OkStatus();
-  MUSTER_ASSIGN_OR_RETURN(auto answers, rendezvous_.Handle(agent, request));
+  MUSTER_ASSIGN_OR_RETURN(auto answers, rendezvous_.Handle(agent, request, roster_.world()));
   for (auto& [waiter, reply] : answers) *MessageTo(waiter).mutable_store_reply() = std::move(reply);
   urgent_ |= !answers.empty();
   return absl::OkStatus();
@@ -198,17 +197,7 @@ Job::Effects Job::Advance(absl::Time now, absl::Time date) {
     events_.Add(event, changes);
   }
 
-  if (std::exchange(all_need_directives_, false)) {
-    for (const Host* host : roster_.hosts()) needs_directive_.insert(host->agent());
-    for (const AgentId& spare : spares_.agents()) {
-      *MessageTo(spare).mutable_directive() = DirectiveForSpares();
-    }
-  }
-  for (const AgentId& agent : std::exchange(needs_directive_, {})) {
-    if (const Host* host = roster_.Find(agent); host != nullptr && host->connected) {
-      *MessageTo(agent).mutable_directive() = DirectiveFor(*host);
-    }
-  }
+  SendDirectives();
   urgent_ = false;
   return std::exchange(effects_, {});
 }
@@ -216,7 +205,7 @@ Job::Effects Job::Advance(absl::Time now, absl::Time date) {
 // Only once a restart has begun: until then, a silent host may well be training.
 void Job::CallInSpares(absl::Time now) {
   if (lifecycle_.record().order() != v1::ORDER_HALT || lifecycle_.is_ending()) return;
-  for (const Host* host : roster_.hosts()) {
+  for (const Host* host : roster_.HostsInOrder()) {
     if (!roster_.IsLost(*host, now)) continue;
     const std::string lost = host->name();
     if (const Host* spare = spares_.Replace(*host, roster_, now)) {
@@ -262,14 +251,16 @@ void Job::NoticeFailure(const Host& host, absl::Time now) {
   const Host* blamed_host = blamed.has_rank() ? roster_.HostOf(blamed.rank()) : nullptr;
   const bool is_truer_cause = !lifecycle_.current_failure().empty() && blamed_host != nullptr &&
                               blamed_host->worker(blamed.rank()).lost_peer() && !dead->lost_peer();
-  if (lifecycle_.record().order() != v1::ORDER_RUN && !is_truer_cause) return;
+  const bool is_first =
+      lifecycle_.record().order() == v1::ORDER_RUN && lifecycle_.current_failure().empty();
+  if (!is_first && !is_truer_cause) return;
 
   v1::Failure failure;
   failure.set_rank(host.RankAt(static_cast<int>(dead - workers.begin())));
   failure.set_host(host.name());
   std::string message = DescribeDeath(roster_.layout(), failure.rank(), host.name(), *dead);
   // A host that goes down reports nothing, and the first to complain is one of its peers.
-  for (const Host* other : roster_.hosts()) {
+  for (const Host* other : roster_.HostsInOrder()) {
     const bool unreachable =
         roster_.HasRanks(*other) &&
         roster_.StateOf(other->first_rank(), now) == v1::RANK_STATE_UNREACHABLE;
@@ -312,52 +303,6 @@ void Job::Announce(const record::Job& before) {
   } else if (record.state() == v1::JOB_STATE_FINISHED) {
     Tell("the job has finished");
   }
-}
-
-v1::Directive Job::DirectiveForSpares() const {
-  v1::Directive directive;
-  directive.set_job_id(lifecycle_.record().id());
-  directive.set_generation(lifecycle_.record().generation());
-  directive.set_order(lifecycle_.has_ended() ? v1::ORDER_EXIT : v1::ORDER_WAIT);
-  *directive.mutable_report_interval() = ToProto(roster_.report_interval());
-  return directive;
-}
-
-v1::Directive Job::DirectiveFor(const Host& host) const {
-  const record::Job& record = lifecycle_.record();
-  v1::Directive directive;
-  directive.set_job_id(record.id());
-  directive.set_generation(record.generation());
-  const bool may_leave = roster_.has_guests() && host.report().leaving() && host.report().idle();
-  directive.set_order(may_leave ? v1::ORDER_EXIT : record.order());
-  directive.set_failure(lifecycle_.current_failure());
-  // A host for which the job has no ranks may be running another job.
-  const bool is_stranger =
-      rivals_since_.contains(host.agent()) || (roster_.complete() && !roster_.HasRanks(host));
-  directive.set_stop_requested(record.stop_requested() && !is_stranger);
-  *directive.mutable_report_interval() = ToProto(roster_.report_interval());
-  if (!roster_.HasRanks(host)) return directive;
-
-  *directive.mutable_selection() = profiling_.scheduled();
-  for (int local_rank = 0; local_rank < host.num_workers(); ++local_rank) {
-    directive.add_selected(profiling_.Selects(roster_, host.RankAt(local_rank)));
-  }
-  v1::Assignment& assignment = *directive.mutable_assignment();
-  *assignment.mutable_layout() = record.layout();
-  assignment.set_layout_is_open(record.layout_is_open());
-  if (roster_.has_guests()) {
-    assignment.set_launch(host.saved.launch());
-    *assignment.mutable_ranks() = host.saved.ranks();
-    return directive;
-  }
-  assignment.set_first_rank(host.first_rank());
-  assignment.set_host_index(host.index);
-  assignment.set_num_hosts(roster_.num_hosts());
-  const v1::HostInfo& master = roster_.HostOf(0)->saved.info();
-  assignment.set_master_address(master.address());
-  assignment.set_master_port(master.free_port());
-  assignment.set_max_restarts(record.max_restarts());
-  return directive;
 }
 
 v1::Event& Job::Note(v1::EventKind kind, const std::string& message) {

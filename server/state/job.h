@@ -61,8 +61,7 @@ class Job {
   Job(const record::Job& record, const std::optional<Layout>& layout)
       : lifecycle_(record), roster_(layout, record.has_guests()) {}
 
-  static absl::Status CheckBatch(const v1::Batch& batch, const Host& host,
-                                 const std::function<bool(int)>& owns_rank);
+  static absl::Status Refusal(const Host& host, const absl::Status& fault);
 
   absl::Status CheckNotEnded() const;
   // False for an agent that has yet to hear of this generation. Its message is to be ignored.
@@ -75,13 +74,16 @@ class Job {
   // Saves and passes on any change in the lifecycle.
   void NoteLifecycle();
   void Announce(const record::Job& before);
-  v1::Directive DirectiveForSpares() const;
-  v1::Directive DirectiveFor(const Host& host) const;
   v1::Event& Note(v1::EventKind kind, const std::string& message);
   void Tell(const std::string& news) { Note(v1::EVENT_KIND_INFO, news); }
   void Alert(const std::string& warning) { Note(v1::EVENT_KIND_WARNING, warning); }
   void NoteChange(const std::string& change, const v1::Caller& caller);
   v1::DaemonMessage& MessageTo(const AgentId& agent);
+
+  // In job_directives.cc.
+  void SendDirectives();
+  v1::Directive DirectiveForSpares() const;
+  v1::Directive DirectiveFor(const Host& host) const;
 
   // In job_guests.cc.
   absl::Status OnGuestsReport(const AgentId& agent, const v1::Report& report, absl::Time now);
@@ -106,6 +108,9 @@ class Job {
   std::map<AgentId, absl::Time> rivals_since_;
   std::set<AgentId> needs_directive_;
   bool all_need_directives_ = false;
+  // These two are as of the last directives to all.
+  absl::Duration told_interval_;
+  int num_selected_ = 0;
   bool urgent_ = false;
   Effects effects_;
 };

@@ -1,6 +1,7 @@
 // The part of Job that deals with workers whose ranks or layout it did not give them.
 #include "server/state/guests.h"
 #include "server/state/job.h"
+#include "server/state/report_checks.h"
 
 namespace muster::server {
 namespace {
@@ -12,14 +13,14 @@ constexpr absl::Duration kRivalPatience = absl::Seconds(5);
 
 absl::Status Job::OnGuestsReport(const AgentId& agent, const v1::Report& report, absl::Time now) {
   const Host& host = *roster_.Find(agent);
+  const absl::Status valid = CheckReport(report, [](int rank) {
+    return rank >= 0 && rank < kMaxWorldSize;  // It may hold the last of an earlier launch.
+  });
+  if (!valid.ok()) return Refusal(host, valid);
   Arrival arrival = Arrival::kStale;
   if (report.has_guests()) {
-    MUSTER_RETURN_IF_ERROR(CheckGuests(report));
     arrival = JudgeArrival(roster_, host, report, !lifecycle_.current_failure().empty(), now);
   }
-  MUSTER_RETURN_IF_ERROR(CheckBatch(report.batch(), host, [](int rank) {
-    return rank >= 0 && rank < kMaxWorldSize;  // It may hold the last of an earlier launch.
-  }));
   if (arrival == Arrival::kRestart && lifecycle_.is_ending()) arrival = Arrival::kStale;
   if (arrival == Arrival::kRestart) {
     lifecycle_.Relaunch();

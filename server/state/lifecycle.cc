@@ -91,13 +91,13 @@ void Lifecycle::FollowLaunchers(const Roster& roster, absl::Time now) {
   bool any_leaving = false;
   bool all_leaving = true;
   bool all_idle = true;
-  for (const Host* host : roster.hosts()) {
-    const v1::Report& report = host->report();
-    const bool is_lost = roster.IsLost(*host, now);
+  for (const auto& [name, host] : roster.hosts()) {
+    const v1::Report& report = host.report();
+    const bool is_lost = roster.IsLost(host, now);
     const bool is_main = report.launcher().ends_job();
     // Another host's launcher may have failed in a generation that the job has got over.
-    if (!report.launcher().failure().empty() && (is_main || (!failed && roster.HasRanks(*host)))) {
-      failed = host;
+    if (!report.launcher().failure().empty() && (is_main || (!failed && roster.HasRanks(host)))) {
+      failed = &host;
     }
     main_has_ended |= is_main;
     any_leaving |= report.leaving();
@@ -122,14 +122,16 @@ bool Lifecycle::Advance(const Roster& roster, absl::Time now) {
     FollowLaunchers(roster, now);
     return false;
   }
-  const std::vector<const Host*> hosts = roster.hosts();
-  const auto all = [&](auto holds) { return std::ranges::all_of(hosts, holds); };
+  const auto all = [&](auto holds) {
+    return std::ranges::all_of(roster.hosts(), [&](auto& entry) { return holds(&entry.second); });
+  };
   const auto started = [](const Host* host) { return host->report().workers_size() > 0; };
   const auto idle = [](const Host* host) { return host->report().idle(); };
   const auto staying = [](const Host* host) { return !host->report().leaving(); };
 
   if (record_.order() != v1::ORDER_HALT) {
-    Move(all(started) ? v1::JOB_STATE_RUNNING : record_.state(), v1::ORDER_RUN);
+    const bool is_running = record_.state() == v1::JOB_STATE_RUNNING || all(started);
+    Move(is_running ? v1::JOB_STATE_RUNNING : record_.state(), v1::ORDER_RUN);
     if (all(idle)) Move(v1::JOB_STATE_FINISHED, v1::ORDER_EXIT);
     return false;
   }

@@ -12,7 +12,6 @@ namespace {
 constexpr char kSelectionKind[] = "selection";
 constexpr char kNameKind[] = "name";
 constexpr size_t kMaxKnownNames = 16 * kMaxNames;
-constexpr size_t kMaxFilterBytes = 4096;
 
 // Checks the selection, and rewrites its ops as the workers compare them.
 absl::Status Normalize(v1::Selection& selection) {
@@ -23,9 +22,6 @@ absl::Status Normalize(v1::Selection& selection) {
   if (const absl::Duration window = FromProto(selection.duration());
       window < absl::ZeroDuration()) {
     return absl::InvalidArgumentError(StrCat("the duration ", window, " is negative"));
-  }
-  if (selection.where().size() > kMaxFilterBytes) {
-    return absl::InvalidArgumentError(StrCat("a filter has ", kMaxFilterBytes, " bytes at most"));
   }
   std::set<std::string> ops;
   for (const std::string& op : selection.ops()) {
@@ -46,13 +42,13 @@ absl::Status Normalize(v1::Selection& selection) {
 }  // namespace
 
 int64_t TargetStep(const Roster& roster, absl::Time now) {
-  const absl::Duration margin = std::max(Profiling::kMargin, 2 * roster.report_interval());
+  const absl::Duration margin = std::max(Profiling::kMargin, roster.report_interval());
   double target = 0;
-  for (const Host* host : roster.hosts()) {
-    if (roster.IsLost(*host, now)) continue;
-    const double ahead_ns = absl::ToDoubleNanoseconds(now - host->last_heard + margin);
-    for (const v1::WorkerStatus& worker : host->report().workers()) {
-      if (worker.step_ns() == 0 || !host->connected) continue;
+  for (const auto& [name, host] : roster.hosts()) {
+    if (roster.IsLost(host, now) || !host.connected) continue;
+    const double ahead_ns = absl::ToDoubleNanoseconds(now - host.last_heard + margin);
+    for (const v1::WorkerStatus& worker : host.report().workers()) {
+      if (worker.step_ns() == 0) continue;
       const double steps_ahead = std::ceil(ahead_ns / static_cast<double>(worker.step_ns()));
       target = std::max(target, static_cast<double>(worker.step()) + steps_ahead + 1);
     }
@@ -113,6 +109,12 @@ bool Profiling::Selects(const Roster& roster, int rank) const {
   return scheduled_.selection().enabled() && filter_ && roster.Matches(*filter_, rank);
 }
 
+int Profiling::CountSelected(const Roster& roster) const {
+  int count = 0;
+  for (int rank = 0; rank < roster.world(); ++rank) count += Selects(roster, rank) ? 1 : 0;
+  return count;
+}
+
 std::vector<std::string> Profiling::WarningsFor(const v1::Selection& selection,
                                                 const Roster& roster) const {
   std::vector<std::string> warnings;
@@ -127,11 +129,9 @@ std::vector<std::string> Profiling::WarningsFor(const v1::Selection& selection,
   if (!roster.complete() && filter_ && !filter_->hosts().empty()) {
     warnings.emplace_back("hosts are still joining, so the filter's host names were not checked");
   }
-  bool matches_any = !roster.complete();
-  for (int rank = 0; rank < roster.layout().world() && !matches_any; ++rank) {
-    matches_any = Selects(roster, rank);
+  if (roster.complete() && CountSelected(roster) == 0) {
+    warnings.push_back(StrCat("no rank matches '", selection.where(), "'"));
   }
-  if (!matches_any) warnings.push_back(StrCat("no rank matches '", selection.where(), "'"));
   return warnings;
 }
 

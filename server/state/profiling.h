@@ -11,7 +11,7 @@ namespace muster::server {
 // The profiling selection, and the step at which the ranks are to apply it.
 class Profiling {
  public:
-  // How long a change may take to reach every page, on top of two report intervals.
+  // How long a change may take to reach every page. In a large job it is a report interval.
   static constexpr absl::Duration kMargin = absl::Milliseconds(250);
 
   absl::Status Load(const Records& records, const Roster& roster);
@@ -29,6 +29,7 @@ class Profiling {
 
   const v1::ScheduledSelection& scheduled() const { return scheduled_; }
   bool Selects(const Roster& roster, int rank) const;
+  int CountSelected(const Roster& roster) const;
 
  private:
   std::vector<std::string> WarningsFor(const v1::Selection& selection, const Roster& roster) const;

@@ -44,7 +44,8 @@ absl::Status CheckWorldIsKnown(const Roster& roster) {
 
 }  // namespace
 
-v1::GetStatusResponse GetStatus(const Job& job, absl::Time now) {
+absl::StatusOr<v1::GetStatusResponse> GetStatus(const Job& job, const v1::GetStatusRequest& request,
+                                                absl::Time now) {
   const record::Job& record = job.lifecycle().record();
   const Roster& roster = job.roster();
   v1::GetStatusResponse status;
@@ -65,23 +66,21 @@ v1::GetStatusResponse GetStatus(const Job& job, absl::Time now) {
       status.add_warnings(*warning);
     }
   }
+  if (request.brief()) return status;
 
   std::optional<int64_t> least_step;
-  for (const Host* host : roster.hosts()) {
-    for (const v1::WorkerStatus& worker : host->report().workers()) {
-      if (worker.attached()) least_step = std::min(worker.step(), least_step.value_or(INT64_MAX));
-      if (worker.observed()) status.set_num_observed(status.num_observed() + 1);
-      if (worker.has_loss() && !status.has_loss()) status.set_loss(worker.loss());
-    }
-  }
-  status.set_step(least_step.value_or(0));
   for (int rank = 0; rank < roster.world(); ++rank) {
     const v1::RankState state = roster.StateOf(rank, now);
     if (state == v1::RANK_STATE_RUNNING) status.set_num_running(status.num_running() + 1);
     if (state != v1::RANK_STATE_RUNNING && state != v1::RANK_STATE_FINISHED) {
       status.add_missing(rank);
     }
+    const v1::WorkerStatus& worker = roster.WorkerOf(rank);
+    if (worker.attached()) least_step = std::min(worker.step(), least_step.value_or(INT64_MAX));
+    if (worker.observed()) status.set_num_observed(status.num_observed() + 1);
+    if (worker.has_loss() && !status.has_loss()) status.set_loss(worker.loss());
   }
+  status.set_step(least_step.value_or(0));
   return status;
 }
 
@@ -128,7 +127,7 @@ absl::StatusOr<v1::GetTopologyResponse> GetTopology(const Job& job,
   MUSTER_ASSIGN_OR_RETURN(
       v1::GetTopologyResponse response,
       TopologyOf(roster.layout(), {request.groups().begin(), request.groups().end()}));
-  for (const Host* host : roster.hosts()) {
+  for (const Host* host : roster.HostsInOrder()) {
     const v1::HostInfo& info = host->saved.info();
     v1::Host& row = *response.add_hosts();
     row.set_name(info.name());
@@ -156,18 +155,18 @@ absl::StatusOr<v1::GetProfilingResponse> GetProfiling(const Job& job,
   if (scheduled.revision() == 0) return response;
   response.set_settled(roster.world() > 0 || job.lifecycle().has_ended());
 
-  for (int rank = 0; rank < roster.world(); ++rank) {
-    const Host* host = roster.HostOf(rank);
-    if (host == nullptr || host->worker(rank).applied_revision() != scheduled.revision()) {
-      response.add_missing(rank);
+  for (int rank = 0; rank < roster.world() && (response.settled() || !request.brief()); ++rank) {
+    const v1::WorkerStatus& worker = roster.WorkerOf(rank);
+    if (worker.applied_revision() != scheduled.revision()) {
+      if (!request.brief()) response.add_missing(rank);
       const v1::RankState state = roster.StateOf(rank, now);
       const bool exited = state == v1::RANK_STATE_FINISHED || state == v1::RANK_STATE_DEAD;
       if (!exited && !job.lifecycle().has_ended()) response.set_settled(false);
-    } else if (!request.missing_only()) {
+    } else if (!request.brief()) {
       v1::AppliedSelection& applied = *response.add_ranks();
       applied.set_rank(rank);
-      applied.set_applied_step(host->worker(rank).applied_step());
-      applied.set_window_over(host->worker(rank).window_over());
+      applied.set_applied_step(worker.applied_step());
+      applied.set_window_over(worker.window_over());
       applied.set_selected(job.profiling().Selects(roster, rank));
     }
   }

@@ -6,7 +6,8 @@
 namespace muster::server {
 
 // Leaves read_only unset.
-v1::GetStatusResponse GetStatus(const Job& job, absl::Time now);
+absl::StatusOr<v1::GetStatusResponse> GetStatus(const Job& job, const v1::GetStatusRequest& request,
+                                                absl::Time now);
 v1::StopResponse DescribeStop(const Job& job, absl::Time now);
 
 absl::StatusOr<v1::ListRanksResponse> ListRanks(const Job& job, const v1::ListRanksRequest& request,

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "control/convert.h"
-#include "control/options.h"
+#include "control/limits.h"
 
 namespace muster::server {
 namespace {
@@ -30,22 +30,6 @@ bool ComesBefore(const Host* a, const Host* b) {
 }
 
 }  // namespace
-
-absl::Status CheckWellFormed(const v1::Hello& hello) {
-  const v1::HostInfo& info = hello.host();
-  if (hello.agent_id().empty() || info.name().empty()) {
-    return absl::InvalidArgumentError("an agent needs an id and a host name");
-  }
-  for (const std::string& text : {hello.agent_id(), info.name(), info.location(), info.address()}) {
-    MUSTER_RETURN_IF_ERROR(CheckLabel(text));
-  }
-  if (hello.has_guests()) return absl::OkStatus();
-  if (info.devices_size() < 1 || info.devices_size() > kMaxWorkersPerHost) {
-    return absl::InvalidArgumentError(StrCat("host ", info.name(), " offers ", info.devices_size(),
-                                             " workers, not 1 to ", kMaxWorkersPerHost));
-  }
-  return absl::OkStatus();
-}
 
 int Host::LocalRankOf(int rank) const {
   if (saved.ranks().empty()) return rank - first_rank();
@@ -94,7 +78,6 @@ void Roster::Save(Changes& changes) {
 }
 
 absl::StatusOr<Roster::Admission> Roster::Admit(const v1::Hello& hello, absl::Time now) {
-  MUSTER_RETURN_IF_ERROR(CheckWellFormed(hello));
   if (hello.has_guests() != has_guests_) {
     return absl::FailedPreconditionError(
         has_guests_ ? "the job in this folder runs under `muster exec`"
@@ -116,6 +99,9 @@ absl::StatusOr<Roster::Admission> Roster::Admit(const v1::Hello& hello, absl::Ti
     return absl::AlreadyExistsError(StrCat(
         "host ", info.name(), " already has an agent in this job; give each agent its own --host"));
   }
+  if (namesake == nullptr && num_hosts() >= kMaxHosts) {
+    return absl::ResourceExhaustedError(StrCat("a job has ", kMaxHosts, " hosts at most"));
+  }
   if (has_guests_) return AdmitHostOfGuests(hello, now);
   MUSTER_RETURN_IF_ERROR(CheckNewcomer(info, namesake, now));
 
@@ -124,7 +110,7 @@ absl::StatusOr<Roster::Admission> Roster::Admit(const v1::Hello& hello, absl::Ti
     return Admission::kReplaced;
   }
   Insert(RecordOf(hello), now).connected = true;
-  if (complete()) AssignRanks();
+  if (complete()) AssignRanks(now);
   return Admission::kJoined;
 }
 
@@ -267,7 +253,7 @@ void Roster::ForgetWorkers() {
   }
 }
 
-std::vector<const Host*> Roster::hosts() const {
+std::vector<const Host*> Roster::HostsInOrder() const {
   std::vector<const Host*> hosts(by_rank_order_.begin(), by_rank_order_.end());
   if (!hosts.empty()) return hosts;
   for (const auto& [name, host] : hosts_) hosts.push_back(&host);
@@ -284,9 +270,17 @@ const Host* Roster::HostOf(int rank) const {
   return rank >= 0 && rank < world() ? by_rank_[rank] : nullptr;
 }
 
+const v1::WorkerStatus& Roster::WorkerOf(int rank) const {
+  const Host* host = HostOf(rank);
+  return host != nullptr ? host->worker(rank) : v1::WorkerStatus::default_instance();
+}
+
 absl::Duration Roster::report_interval() const {
   constexpr int kReportsPerSecond = 4000;
-  return std::max(absl::Milliseconds(100), absl::Seconds(num_hosts()) / kReportsPerSecond);
+  // Hosts that have yet to join are taken to be like those that have.
+  const int64_t expected =
+      has_guests_ || num_joined_ == 0 ? num_hosts() : int64_t{num_hosts()} * world() / num_joined_;
+  return std::max(absl::Milliseconds(100), absl::Seconds(expected) / kReportsPerSecond);
 }
 
 bool Roster::IsLost(const Host& host, absl::Time now) const {
@@ -305,6 +299,10 @@ v1::RankState Roster::StateOf(int rank, absl::Time now) const {
 }
 
 absl::StatusOr<RankFilter> Roster::ParseFilter(std::string_view where) const {
+  constexpr size_t kMaxFilterBytes = 4096;
+  if (where.size() > kMaxFilterBytes) {
+    return absl::InvalidArgumentError(StrCat("a filter has ", kMaxFilterBytes, " bytes at most"));
+  }
   MUSTER_ASSIGN_OR_RETURN(RankFilter filter, ToAbsl(RankFilter::Parse(where, layout_)));
   if (filter.hosts().empty() || !complete()) return filter;
   std::set<std::string> unknown = filter.hosts();
@@ -338,12 +336,13 @@ void Roster::Remove(const Host& host) {
   hosts_.erase(hosts_.find(host.name()));
 }
 
-void Roster::AssignRanks() {
+void Roster::AssignRanks(absl::Time now) {
   for (auto& [name, host] : hosts_) by_rank_order_.push_back(&host);
   std::ranges::sort(by_rank_order_, ComesBefore);
   int next_rank = 0;
   for (Host* host : by_rank_order_) {
     host->saved.set_first_rank(std::exchange(next_rank, next_rank + host->num_workers()));
+    host->last_heard = now;  // It has had no reason to speak.
     unsaved_.insert(host->name());
   }
   Index();

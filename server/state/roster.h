@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include <absl/container/flat_hash_map.h>
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
@@ -19,6 +20,11 @@ namespace muster::server {
 // Names one agent process. A host's name outlives it.
 struct AgentId {
   auto operator<=>(const AgentId&) const = default;
+  template <typename Hash>
+  friend Hash AbslHashValue(Hash hash, const AgentId& agent) {
+    return Hash::combine(std::move(hash), agent.value);
+  }
+
   std::string value;
 };
 
@@ -41,8 +47,6 @@ struct Host {
   bool connected = false;
   absl::Time last_heard;
 };
-
-absl::Status CheckWellFormed(const v1::Hello& hello);
 
 // Which hosts are in the job, which ranks they have, and what they last reported.
 //
@@ -87,11 +91,13 @@ class Roster {
   }
   int num_joined() const { return num_joined_; }
   int num_hosts() const { return static_cast<int>(hosts_.size()); }
+  const std::map<std::string, Host>& hosts() const { return hosts_; }  // By name.
   // In rank order, or in the order that ranks will have.
-  std::vector<const Host*> hosts() const;
+  std::vector<const Host*> HostsInOrder() const;
   const Host* Find(const AgentId& agent) const;
   bool HasHost(const std::string& name) const { return hosts_.contains(name); }
-  const Host* HostOf(int rank) const;  // Null while it has none.
+  const Host* HostOf(int rank) const;                // Null while it has none.
+  const v1::WorkerStatus& WorkerOf(int rank) const;  // All defaults until it has been reported.
 
   // Reports slow down as the job grows, and silence is judged accordingly.
   absl::Duration report_interval() const;
@@ -110,14 +116,14 @@ class Roster {
   Host& TakeOver(const Host& lost, const v1::Hello& hello, absl::Time now);
   Host& Insert(record::Host saved, absl::Time now);
   void Remove(const Host& host);
-  void AssignRanks();
+  void AssignRanks(absl::Time now);
   void Index();
   void WarnOfSplitGroups();
 
   bool has_guests_;
   Layout layout_;
-  std::map<std::string, Host> hosts_;  // By name.
-  std::map<AgentId, Host*> by_agent_;
+  std::map<std::string, Host> hosts_;
+  absl::flat_hash_map<AgentId, Host*> by_agent_;
   std::unordered_map<std::string, const Host*> by_gpu_uuid_;
   std::vector<Host*> by_rank_order_;  // Empty until the roster is complete, and with guests.
   std::vector<const Host*> by_rank_;

@@ -1,14 +1,10 @@
 #include "server/state/spares.h"
 
+#include "control/limits.h"
+
 namespace muster::server {
-namespace {
-
-constexpr size_t kMaxSpares = 4096;
-
-}  // namespace
 
 absl::Status Spares::Admit(const v1::Hello& hello, absl::Time now) {
-  MUSTER_RETURN_IF_ERROR(CheckWellFormed(hello));
   const AgentId agent = {hello.agent_id()};
   for (const auto& [other, spare] : spares_) {
     if (other == agent || spare.hello.host().name() != hello.host().name()) continue;

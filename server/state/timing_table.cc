@@ -1,6 +1,7 @@
 #include "server/state/timing_table.h"
 
 #include "common/ops.h"
+#include "control/limits.h"
 
 namespace muster::server {
 namespace {
@@ -9,20 +10,20 @@ namespace {
 struct RowKey {
   auto operator<=>(const RowKey&) const = default;
 
-  std::string op;
-  std::optional<std::string> label;
-  std::optional<std::string> group;
+  std::string_view op;
+  std::optional<std::string_view> label;
+  std::optional<std::string_view> group;
   std::optional<uint64_t> size;
-  std::optional<std::pair<int, std::string>> host;  // With its first rank.
+  std::optional<std::pair<int, std::string_view>> host;  // With its first rank.
   std::optional<int> rank;
   v1::TimeSource clock;
 };
 
 struct Row {
-  void Add(const TimingCell& cell, const TimingSum& more) {
+  void Add(const TimingKind& kind, const TimingSum& more) {
     sum.Merge(more);
     // Each call is weighed with the size of its own group.
-    const std::optional<double> factor = BusBandwidthFactor(cell.op, cell.group_size);
+    const std::optional<double> factor = BusBandwidthFactor(kind.op, kind.group_size);
     has_formula &= factor.has_value();
     bus_bytes += factor.value_or(0) * static_cast<double>(more.bytes);
   }
@@ -32,29 +33,31 @@ struct Row {
   bool has_formula = true;
 };
 
-RowKey KeyOf(const TimingCell& cell, const v1::GetTimingsRequest& request, const Roster& roster) {
-  RowKey key = {.op = cell.op, .clock = cell.clock};
+RowKey KeyOf(int rank, const TimingKind& kind, const v1::GetTimingsRequest& request,
+             const Roster& roster) {
+  RowKey key = {.op = kind.op, .clock = kind.clock};
   for (const int by : request.by()) {
-    if (by == v1::TIMING_KEY_LABEL) key.label = cell.label;
-    if (by == v1::TIMING_KEY_GROUP) key.group = cell.group;
-    if (by == v1::TIMING_KEY_SIZE) key.size = cell.size_class;
+    if (by == v1::TIMING_KEY_LABEL) key.label = kind.label;
+    if (by == v1::TIMING_KEY_GROUP) key.group = kind.group;
+    if (by == v1::TIMING_KEY_SIZE) key.size = kind.size_class;
     if (by == v1::TIMING_KEY_HOST) {
       // A guest's timings outlast its generation, and the next may not have that rank.
-      const Host* host = roster.HostOf(cell.rank);
-      key.host = host != nullptr ? std::pair(host->first_rank(), host->name()) : std::pair(-1, "");
+      const Host* host = roster.HostOf(rank);
+      key.host.emplace(-1, "");
+      if (host != nullptr) key.host.emplace(host->first_rank(), host->name());
     }
-    if (by == v1::TIMING_KEY_RANK) key.rank = cell.rank;
+    if (by == v1::TIMING_KEY_RANK) key.rank = rank;
   }
   return key;
 }
 
 v1::Timing ToTiming(const RowKey& key, const Row& row) {
   v1::Timing timing;
-  timing.set_op(key.op);
-  if (key.label) timing.set_label(*key.label);
-  if (key.group) timing.set_group(*key.group);
+  timing.set_op(std::string(key.op));
+  if (key.label) timing.set_label(std::string(*key.label));
+  if (key.group) timing.set_group(std::string(*key.group));
   if (key.size) timing.set_size(*key.size);
-  if (key.host) timing.set_host(key.host->second);
+  if (key.host) timing.set_host(std::string(key.host->second));
   timing.set_clock(key.clock);
   if (key.rank) timing.set_rank(*key.rank);
 
@@ -73,6 +76,9 @@ v1::Timing ToTiming(const RowKey& key, const Row& row) {
 }
 
 absl::Status CheckRequest(const v1::GetTimingsRequest& request) {
+  if (request.by_size() > 2 * v1::TimingKey_ARRAYSIZE) {
+    return absl::InvalidArgumentError(StrCat(request.by_size(), " keys are too many to split by"));
+  }
   for (const int by : request.by()) {
     if (by == v1::TIMING_KEY_UNSPECIFIED || !v1::TimingKey_IsValid(by)) {
       return absl::InvalidArgumentError(StrCat("timings cannot be split by key ", by));
@@ -98,18 +104,30 @@ absl::StatusOr<v1::GetTimingsResponse> TabulateTimings(const TimingStore& store,
   v1::GetTimingsResponse response;
 
   std::map<RowKey, Row> rows;
-  const auto add = [&](const TimingCell& cell, const TimingSum& sum) {
-    if (roster.Matches(filter, cell.rank)) rows[KeyOf(cell, request, roster)].Add(cell, sum);
+  const auto wanted = [&](int rank) { return roster.Matches(filter, rank); };
+  const auto add = [&](int rank, const TimingKind& kind, const TimingSum& sum) {
+    if (rows.size() <= kMaxTimingRows) rows[KeyOf(rank, kind, request, roster)].Add(kind, sum);
   };
+  const bool tells_ranks_apart = !request.where().empty() ||
+                                 std::ranges::count(request.by(), v1::TIMING_KEY_RANK) > 0 ||
+                                 std::ranges::count(request.by(), v1::TIMING_KEY_HOST) > 0;
   if (request.has_steps()) {
     const v1::StepRange& steps = request.steps();
-    store.ForEachInSteps(steps.begin(), steps.has_end() ? steps.end() : INT64_MAX, add);
+    store.ForEachInSteps(steps.begin(), steps.has_end() ? steps.end() : INT64_MAX, wanted, add);
     const int64_t complete_from = store.totals().series_complete_from_step();
     if (steps.begin() < complete_from) response.set_complete_from_step(complete_from);
+  } else if (tells_ranks_apart) {
+    store.sums().ForEach(wanted, add);
   } else {
-    store.ForEachSum(add);
+    store.sums().ForEachTotal(add);
   }
-  for (const auto& [key, row] : rows) *response.add_timings() = ToTiming(key, row);
+  if (rows.size() > kMaxTimingRows) {
+    return absl::ResourceExhaustedError(
+        StrCat("the answer has over ", kMaxTimingRows, " rows; narrow it with a filter"));
+  }
+  for (; !rows.empty(); rows.erase(rows.begin())) {
+    *response.add_timings() = ToTiming(rows.begin()->first, rows.begin()->second);
+  }
 
   for (const auto& [rank, count] : store.totals().dropped()) {
     if (roster.Matches(filter, rank)) response.set_dropped(response.dropped() + count);

@@ -1,6 +1,7 @@
 #include "server/storage/database.h"
 
 #include <fcntl.h>
+#include <zlib.h>
 
 #include <sqlite3.h>
 
@@ -17,6 +18,14 @@ constexpr int kBusyTimeoutMs = 10'000;
 std::string Column(sqlite3_stmt* row, int index) {
   const auto* bytes = static_cast<const char*>(sqlite3_column_blob(row, index));
   return {bytes, bytes + sqlite3_column_bytes(row, index)};
+}
+
+int64_t ChecksumOf(const std::string& kind, const std::string& key, const std::string& value) {
+  uLong checksum = 0;
+  for (const std::string* part : {&kind, &key, &value}) {
+    checksum = crc32_z(checksum, reinterpret_cast<const Bytef*>(part->data()), part->size());
+  }
+  return static_cast<int64_t>(checksum);
 }
 
 }  // namespace
@@ -42,34 +51,54 @@ absl::StatusOr<Database> Database::Open(const std::filesystem::path& path, Acces
 
 absl::Status Database::CheckSchema(Access access) {
   MUSTER_ASSIGN_OR_RETURN(const int num_tables, QueryNumber("SELECT count(*) FROM sqlite_master"));
-  has_schema_ = num_tables > 0 || access == Access::kWrite;
   if (num_tables == 0) {
     if (access == Access::kRead) return absl::OkStatus();
-    return Execute(StrCat("BEGIN; PRAGMA application_id = ", kApplicationId,
-                          "; PRAGMA user_version = ", kSchemaVersion,
-                          "; CREATE TABLE records (kind TEXT NOT NULL, key TEXT NOT NULL,"
-                          " value BLOB NOT NULL, PRIMARY KEY (kind, key)); COMMIT"));
+    version_ = kSchemaVersion;
+    return Execute(
+        StrCat("BEGIN; PRAGMA application_id = ", kApplicationId,
+               "; PRAGMA user_version = ", kSchemaVersion,
+               "; CREATE TABLE records (kind TEXT NOT NULL, key TEXT NOT NULL,"
+               " value BLOB NOT NULL, checksum INTEGER, PRIMARY KEY (kind, key)); COMMIT"));
   }
   MUSTER_ASSIGN_OR_RETURN(const int application, QueryNumber("PRAGMA application_id"));
-  MUSTER_ASSIGN_OR_RETURN(const int version, QueryNumber("PRAGMA user_version"));
+  MUSTER_ASSIGN_OR_RETURN(version_, QueryNumber("PRAGMA user_version"));
   if (application != kApplicationId) {
     return absl::FailedPreconditionError(StrCat(path_.string(), " is not Muster's database"));
   }
-  if (version != kSchemaVersion) {
-    return absl::FailedPreconditionError(StrCat(path_.string(), " has schema version ", version,
-                                                ", and this musterd knows only ", kSchemaVersion,
-                                                "; use a newer release"));
+  if (version_ < 1 || version_ > kSchemaVersion) {
+    return absl::FailedPreconditionError(StrCat(path_.string(), " has schema version ", version_,
+                                                ", and this musterd knows only 1 to ",
+                                                kSchemaVersion, "; use a newer release"));
   }
-  return absl::OkStatus();
+  if (version_ == kSchemaVersion || access == Access::kRead) return absl::OkStatus();
+  version_ = kSchemaVersion;
+  return Execute(
+      "BEGIN; ALTER TABLE records ADD COLUMN checksum INTEGER; PRAGMA user_version = 2; COMMIT");
 }
 
 absl::StatusOr<Records> Database::Load() {
   Records records;
-  if (!has_schema_) return records;
-  MUSTER_ASSIGN_OR_RETURN(const Statement rows, Prepare("SELECT kind, key, value FROM records"));
+  if (version_ == 0) return records;
+  const auto damaged = [&](const std::string& how) {
+    return absl::DataLossError(StrCat(path_.string(), " is damaged: ", Printable(how)));
+  };
+  MUSTER_ASSIGN_OR_RETURN(const Statement check, Prepare("PRAGMA integrity_check(1)"));
+  if (sqlite3_step(check.get()) != SQLITE_ROW) return LastError();
+  if (const std::string finding = Column(check.get(), 0); finding != "ok") return damaged(finding);
+
+  MUSTER_ASSIGN_OR_RETURN(
+      const Statement rows,
+      Prepare(version_ == 1 ? "SELECT kind, key, value, NULL FROM records"
+                            : "SELECT kind, key, value, checksum FROM records"));
   int result = SQLITE_OK;
   while ((result = sqlite3_step(rows.get())) == SQLITE_ROW) {
-    records[Column(rows.get(), 0)][Column(rows.get(), 1)] = Column(rows.get(), 2);
+    const std::string kind = Column(rows.get(), 0);
+    const std::string key = Column(rows.get(), 1);
+    const std::string& value = records[kind][key] = Column(rows.get(), 2);
+    if (sqlite3_column_type(rows.get(), 3) != SQLITE_NULL &&
+        sqlite3_column_int64(rows.get(), 3) != ChecksumOf(kind, key, value)) {
+      return damaged(StrCat("its ", kind, " record '", key, "' fails its checksum"));
+    }
   }
   if (result != SQLITE_DONE) return LastError();
   return records;
@@ -85,7 +114,7 @@ absl::Status Database::Commit(const Changes& changes) {
 }
 
 absl::Status Database::Apply(const Changes& changes) {
-  MUSTER_ASSIGN_OR_RETURN(const Statement put, Prepare("REPLACE INTO records VALUES (?, ?, ?)"));
+  MUSTER_ASSIGN_OR_RETURN(const Statement put, Prepare("REPLACE INTO records VALUES (?, ?, ?, ?)"));
   MUSTER_ASSIGN_OR_RETURN(const Statement erase,
                           Prepare("DELETE FROM records WHERE kind = ? AND key = ?"));
   MUSTER_ASSIGN_OR_RETURN(const Statement erase_all, Prepare("DELETE FROM records WHERE kind = ?"));
@@ -95,7 +124,10 @@ absl::Status Database::Apply(const Changes& changes) {
     if (key) {
       sqlite3_bind_text64(statement, 2, key->data(), key->size(), SQLITE_STATIC, SQLITE_UTF8);
     }
-    if (value) sqlite3_bind_blob64(statement, 3, value->data(), value->size(), SQLITE_STATIC);
+    if (key && value) {
+      sqlite3_bind_blob64(statement, 3, value->data(), value->size(), SQLITE_STATIC);
+      sqlite3_bind_int64(statement, 4, ChecksumOf(kind, *key, *value));
+    }
     if (sqlite3_step(statement) != SQLITE_DONE) return LastError();
     sqlite3_reset(statement);
   }

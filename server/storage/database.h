@@ -17,13 +17,14 @@ namespace muster::server {
 class Database {
  public:
   // Raise this with any change that an older musterd would misread, and migrate in Open.
-  static constexpr int kSchemaVersion = 1;
+  static constexpr int kSchemaVersion = 2;
 
   enum class Access { kRead, kWrite };
 
   // With kWrite, makes the file if there is none. Refuses a file that is not Muster's or is newer.
   static absl::StatusOr<Database> Open(const std::filesystem::path& path, Access access);
 
+  // Checks the file, and each record against its checksum.
   absl::StatusOr<Records> Load();
   // Durable when it returns.
   absl::Status Commit(const Changes& changes);
@@ -47,7 +48,7 @@ class Database {
 
   std::filesystem::path path_;
   std::unique_ptr<sqlite3, Close> connection_;
-  bool has_schema_ = false;
+  int version_ = 0;  // 0 for a file with no table yet.
 };
 
 }  // namespace muster::server

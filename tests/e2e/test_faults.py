@@ -235,7 +235,7 @@ def test_a_database_that_cannot_be_read_is_left_alone(job, damage, message):
     path = job.folder / "state.db"
     if damage == "newer":
         database = sqlite3.connect(path)
-        assert database.execute("PRAGMA user_version").fetchone() == (1,)
+        assert database.execute("PRAGMA user_version").fetchone() == (2,)
         database.execute("PRAGMA user_version = 99")
         database.close()
     else:

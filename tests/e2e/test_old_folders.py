@@ -2,14 +2,24 @@
 
 import sqlite3
 
+import pytest
 from harness import ROOT
 
 
-def test_schema_version_1(job):
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_schema_version_1(job, is_resumed):
     job.folder.mkdir()
     database = sqlite3.connect(job.folder / "state.db")
     database.executescript((ROOT / "tests" / "data" / "job-v1.sql").read_text())
+    if is_resumed:
+        (record,) = database.execute("SELECT value FROM records WHERE kind = 'job'").fetchone()
+        running = record + b"\x20\x02\x28\x02"  # A later state and order replace the earlier.
+        database.execute("UPDATE records SET value = ? WHERE kind = 'job'", [running])
+        database.commit()
+        assert "resumed" in job.run("musterd --world 2 --ep 2").stderr
+    version = database.execute("PRAGMA user_version").fetchone()
     database.close()
+    assert version == (2 if is_resumed else 1,)
 
     status = job.ask("status")
     assert (status["state"], status["step"], status["loss"]) == ("finished", 3, 5.367080211639404)

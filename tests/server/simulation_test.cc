@@ -83,7 +83,7 @@ class Simulation {
   void ReplaceTheLost() {
     const server::Roster& roster = cluster_.job->roster();
     if (!roster.complete()) return Start(StrCat("m", agents_.size()), false);
-    for (const server::Host* host : roster.hosts()) {
+    for (const server::Host* host : roster.HostsInOrder()) {
       if (!agents_.at(host->agent().value).is_alive) Start(host->name(), false);
     }
   }

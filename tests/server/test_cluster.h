@@ -30,7 +30,7 @@ class TestCluster {
   // Replaces the job with one that is loaded from what was stored.
   void RestartDaemon();
 
-  v1::GetStatusResponse Status() const { return server::GetStatus(*job, now); }
+  v1::GetStatusResponse Status() const { return *server::GetStatus(*job, {}, now); }
   // The host of each rank.
   std::vector<std::string> Hosts() const;
 

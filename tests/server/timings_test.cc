@@ -141,6 +141,25 @@ TEST_F(Timings, TheyOutliveTheDaemonUntilTheyAreReset) {
   EXPECT_EQ(std::tuple(step.num_ranks(), step.max().nanos(), step.loss()), std::tuple(2, 30, 4));
 }
 
+TEST_F(Timings, TheTotalsAreTheSumsOfTheRanksAfterARestartToo) {
+  for (int i = 0; i < 3000; ++i) {
+    Record(i * 7 % 64, OpNamed(i % 3 == 0 ? "send" : "recv", "pp", 2), i % 5 * 999, i * i);
+    if (i % 1000 == 0) Deliver();
+  }
+  v1::GetTimingsRequest unpacking = By(v1::TIMING_KEY_SIZE);
+  unpacking.set_where("rank=0-63");
+  const std::string totals = Ask(By(v1::TIMING_KEY_SIZE)).DebugString();
+  EXPECT_EQ(Ask(unpacking).DebugString(), totals);
+  cluster_.RestartDaemon();
+  for (const char* host : {"n0", "n1"}) Must(cluster_.Join(HelloFrom(host, 32)));
+  EXPECT_EQ(Ask(By(v1::TIMING_KEY_SIZE)).DebugString(), totals);
+  unpacking.mutable_steps();
+  EXPECT_EQ(Ask(unpacking).DebugString(), totals);
+
+  cluster_.stored["timing_kind"].erase("1");
+  EXPECT_THAT(ErrorOf(server::Job::Resume(cluster_.stored, cluster_.now)), Mentions("timings"));
+}
+
 TEST_F(Timings, AHostMayReportOnlyItsOwnRanks) {
   v1::Report report = cluster_.ReportOf("n0");
   report.mutable_batch()->set_sequence(1);

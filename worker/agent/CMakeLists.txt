@@ -1,6 +1,7 @@
 add_library(muster_agent STATIC
   agent.cc agent_loop.cc batcher.cc crew.cc daemon_link.cc environment.cc guest_agent.cc
-  guest_process.cc guests.cc janitor.cc page_reader.cc setup.cc worker_page.cc worker_port.cc)
+  guest_process.cc guests.cc janitor.cc page_reader.cc reporter.cc setup.cc
+  worker_page.cc worker_port.cc)
 target_link_libraries(muster_agent PUBLIC muster_control muster_ipc)
 
 muster_program(muster-worker main.cc)

@@ -30,7 +30,7 @@ Outcome AgentLoop::Run(SignalQueue& signals) {
       if (signal != SIGCHLD) OnSignal(*signal);  // That one is only for waking the loop.
     }
     // Before the daemon's news, so that a worker that died first is not taken for one it halted.
-    report_now_ |= Tend();
+    if (Tend()) ReportSoon();
     for (const DaemonLink::Event& event : link_.TakeEvents()) {
       std::visit([this](const auto& what) { On(what); }, event);
     }
@@ -52,7 +52,7 @@ void AgentLoop::On(const DaemonLink::Connected& connected) {
   if (directive_.has_assignment()) LogInfo("the daemon is back");
   address_ = connected.address;
   link_error_ = absl::OkStatus();
-  batcher_.OnReconnected();
+  batcher().OnReconnected();
   port_.OnReconnected();
 }
 
@@ -70,11 +70,15 @@ void AgentLoop::On(const DaemonLink::Disconnected& disconnected) {
 }
 
 void AgentLoop::On(const v1::DaemonMessage& message) {
-  if (message.has_stored_batch()) batcher_.OnStored(message.stored_batch());
+  if (message.has_stored_batch()) batcher().OnStored(message.stored_batch());
   if (message.has_store_reply()) port_.OnReply(message.store_reply());
   if (!message.has_directive()) return;
-  connected_ = true;
-  report_now_ = true;
+  // A new selection has its answer once the workers have applied it.
+  const bool only_selects =
+      message.directive().selection().revision() != directive_.selection().revision() &&
+      message.directive().order() == directive_.order() &&
+      message.directive().generation() == directive_.generation();
+  if (!std::exchange(connected_, true) || !only_selects) ReportSoon();
   Obey(std::exchange(directive_, message.directive()));
 }
 
@@ -84,19 +88,14 @@ void AgentLoop::Report() {
     *message.mutable_store_request() = std::move(request);
     link_.Send(std::move(message));
   }
-  const bool workers_gone = are_workers_gone();
-  const bool due = report_now_ || now_ >= next_report_ || (workers_gone && batcher_.can_send());
-  if (!due || link_.is_backed_up()) return;
-
-  v1::AgentMessage message;
-  v1::Report& report = *message.mutable_report();
-  report.set_generation(directive_.generation());
-  if (std::optional<v1::Batch> batch = batcher_.Next()) *report.mutable_batch() = *std::move(batch);
-  FillIn(report, report.has_batch() || batcher_.all_sent());
-  report.set_idle(workers_gone && batcher_.all_sent());
-  link_.Send(std::move(message));
-  report_now_ = false;
-  next_report_ = now_ + absl::ToChronoNanoseconds(FromProto(directive_.report_interval()));
+  if (link_.is_backed_up()) return;
+  const auto fill = [this](v1::Report& report, bool with_timings) { FillIn(report, with_timings); };
+  if (std::optional<v1::Report> report =
+          reporter_.Next(now_, directive_, are_workers_gone(), fill)) {
+    v1::AgentMessage message;
+    *message.mutable_report() = *std::move(report);
+    link_.Send(std::move(message));
+  }
 }
 
 bool AgentLoop::is_refused() const {

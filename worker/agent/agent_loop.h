@@ -3,7 +3,7 @@
 #include "control/process.h"
 #include "worker/agent/agent.h"
 #include "worker/agent/daemon_link.h"
-#include "worker/agent/page_reader.h"
+#include "worker/agent/reporter.h"
 #include "worker/agent/worker_port.h"
 
 namespace muster::agent {
@@ -40,8 +40,8 @@ class AgentLoop : protected Reception {
   Clock::time_point now() const { return now_; }
   const v1::Directive& directive() const { return directive_; }  // The latest.
   const std::string& address() const { return address_; }        // This host's.
-  Batcher& batcher() { return batcher_; }
-  void ReportSoon() { report_now_ = true; }
+  Batcher& batcher() { return reporter_.batcher(); }
+  void ReportSoon() { reporter_.Hurry(); }
 
   bool is_connected() const { return connected_; }  // The current stream has brought a directive.
   const absl::Status& link_error() const { return link_error_; }
@@ -65,7 +65,7 @@ class AgentLoop : protected Reception {
   const Clock::duration timeout_;
   WorkerPort port_;
   DaemonLink link_;
-  Batcher batcher_;
+  Reporter reporter_;
   v1::Directive directive_;
   std::string address_;
 
@@ -74,8 +74,6 @@ class AgentLoop : protected Reception {
   absl::Status link_error_;
   Clock::time_point link_error_since_;
   Clock::time_point last_busy_ = now_;
-  bool report_now_ = false;
-  Clock::time_point next_report_;
 };
 
 }  // namespace muster::agent

@@ -29,10 +29,14 @@ void Batcher::AddTiming(int rank, const v1::Op& op, const TimingRecord& record) 
   }
   sums_[key].Add(record.bytes, record.duration_ns);
   singles_.push_back({rank, index, record});
-  if (singles_.size() <= kMaxSingles) return;
-  const int64_t lost_step = std::min(singles_.front().record.step, INT64_MAX - 1);
-  singles_complete_from_step_ = std::max(singles_complete_from_step_, lost_step + 1);
-  singles_.pop_front();
+  TrimSingles();
+}
+
+void Batcher::TrimSingles() {
+  for (; singles_.size() > std::min(kMaxSingles, max_singles_); singles_.pop_front()) {
+    const int64_t lost_step = std::min(singles_.front().record.step, INT64_MAX - 1);
+    singles_complete_from_step_ = std::max(singles_complete_from_step_, lost_step + 1);
+  }
 }
 
 void Batcher::AddDropped(int rank, uint64_t count) {
@@ -63,11 +67,13 @@ std::optional<v1::Batch> Batcher::Next() {
   v1::Batch& batch = in_flight_.emplace();
   batch.set_sequence(++sequence_);
   for (const std::string& name : std::exchange(names_, {})) batch.add_names(name);
-  for (const auto& [rank, count] : std::exchange(dropped_, {})) {
-    (*batch.mutable_dropped())[rank] = count;
+  if (!holds_timings_) {
+    for (const auto& [rank, count] : std::exchange(dropped_, {})) {
+      (*batch.mutable_dropped())[rank] = count;
+    }
+    MoveSums(batch);
+    MoveSingles(batch);
   }
-  MoveSums(batch);
-  MoveSingles(batch);
   for (size_t bytes = 0; !steps_.empty() && bytes < kBytesPerKind; steps_.erase(steps_.begin())) {
     const auto& [step, summary] = *steps_.begin();
     bytes += (*batch.add_steps() = summary.ToMessage(step)).ByteSizeLong();
@@ -83,9 +89,12 @@ void Batcher::OnStored(uint64_t sequence) {
   if (in_flight_ && in_flight_->sequence() <= sequence) in_flight_.reset();
 }
 
-bool Batcher::has_news() const {
-  return !names_.empty() || !sums_.empty() || !singles_.empty() || !dropped_.empty() ||
-         !steps_.empty() || !groups_.empty();
+bool Batcher::has_timings() const {
+  return !sums_.empty() || !singles_.empty() || !dropped_.empty();
+}
+
+bool Batcher::has_other_news() const {
+  return !names_.empty() || !steps_.empty() || !groups_.empty();
 }
 
 // kMaxOps if there is no room for another.

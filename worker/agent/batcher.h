@@ -26,11 +26,18 @@ class Batcher {
   std::optional<v1::Batch> Next();
   void OnStored(uint64_t sequence);
   void OnReconnected() { resend_ = true; }
+  // While they are held, new batches leave timings out.
+  void HoldTimings(bool hold) { holds_timings_ = hold; }
+  void LimitSingles(size_t count) { max_singles_ = count; }
 
   // Everything has been handed out since the latest reconnection.
-  bool all_sent() const { return !has_news() && !(in_flight_ && resend_); }
+  bool all_sent() const { return !has_timings() && !has_other_news() && !(in_flight_ && resend_); }
   // Next would return a batch.
-  bool can_send() const { return in_flight_ ? resend_ : has_news(); }
+  bool can_send() const {
+    return in_flight_ ? resend_ : has_other_news() || (has_timings() && !holds_timings_);
+  }
+  // For a batch to be acknowledged.
+  bool is_waiting() const { return in_flight_.has_value(); }
 
  private:
   using SumKey = std::tuple<int, uint32_t, uint64_t>;  // Rank, index into ops_, size class.
@@ -40,7 +47,9 @@ class Batcher {
     TimingRecord record;
   };
 
-  bool has_news() const;
+  bool has_timings() const;
+  bool has_other_news() const;
+  void TrimSingles();
   uint32_t IndexOf(const v1::Op& op);
   void MoveSums(v1::Batch& batch);
   void MoveSingles(v1::Batch& batch);
@@ -57,6 +66,8 @@ class Batcher {
   std::deque<v1::MadeGroup> groups_;
   size_t num_group_members_ = 0;
 
+  bool holds_timings_ = false;
+  size_t max_singles_ = SIZE_MAX;
   uint64_t sequence_ = 0;
   std::optional<v1::Batch> in_flight_;
   bool resend_ = false;

@@ -69,7 +69,7 @@ void DaemonLink::KeepConnecting() {
 
 absl::Status DaemonLink::RunStream() {
   MUSTER_ASSIGN_OR_RETURN(const ConnectInfo info, folder_.ReadConnectInfo(Role::kAgent));
-  MUSTER_ASSIGN_OR_RETURN(const auto channel, OpenChannel(info));
+  MUSTER_ASSIGN_OR_RETURN(const auto channel, OpenChannel(info, Role::kAgent));
   v1::AgentMessage greeting;
   MUSTER_ASSIGN_OR_RETURN(*greeting.mutable_hello(), HelloFor(info));
   grpc::ClientContext context;

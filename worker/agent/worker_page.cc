@@ -1,6 +1,7 @@
 #include "worker/agent/worker_page.h"
 
 #include "common/text.h"
+#include "control/limits.h"
 
 namespace muster::agent {
 namespace {
@@ -60,12 +61,13 @@ bool WorkerPage::Read(Clock::time_point now, Batcher& batcher) {
   }
   return found || status_.phase() != before.phase() || status_.observed() != before.observed() ||
          status_.applied_revision() != before.applied_revision() ||
+         status_.window_over() != before.window_over() ||
          (status_.step_ns() > 0 && before.step_ns() == 0);
 }
 
 void WorkerPage::End(bool is_dead, const std::string& ending, Batcher& batcher) {
   reader_.Close(batcher);
-  status_.set_ending(Printable(ending));
+  status_.set_ending(Printable(ending.substr(0, kMaxSentenceBytes)));
   status_.set_phase(is_dead ? v1::WORKER_PHASE_DEAD : v1::WORKER_PHASE_FINISHED);
 }
 

@@ -67,8 +67,10 @@ std::vector<v1::StoreRequest> WorkerPort::TakeRequests() {
 }
 
 void WorkerPort::OnReply(const v1::StoreReply& reply) {
+  Result<std::string> answer = reply.value();
+  if (!reply.refusal().empty()) answer = Status(StatusCode::kResourceExhausted, reply.refusal());
   callers_.remove_if([&](const Caller& caller) {
-    return caller.request && caller.request->id() == reply.id() && Answer(caller, reply.value());
+    return caller.request && caller.request->id() == reply.id() && Answer(caller, answer);
   });
 }
 

@@ -1,0 +1,130 @@
+"""musterd under simulated agents, beside PyTorch's TCPStore. Usage: scale.py BUILD [AGENTS...]"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from table import print_table
+
+PER_HOST = 8
+STEP_MS = 1000
+
+
+class SimulatedJob:
+    def __init__(self, build: Path, folder: Path, num_agents: int) -> None:
+        self.build = build
+        self.folder = folder
+        self.world = num_agents * PER_HOST
+        layout = f"--world {self.world} --tp 8 --pp 8 --ep 8".split()
+        self.daemon = subprocess.Popen(
+            [build / "bin/musterd", "--job", folder, *layout], stderr=subprocess.DEVNULL
+        )
+        while not (folder / "viewer.json").exists():
+            time.sleep(0.01)
+        sizes = map(str, (num_agents, PER_HOST, STEP_MS))
+        self.agents = subprocess.Popen(
+            [build / "bench/simulated_agents", folder, *sizes], stdout=subprocess.PIPE
+        )
+
+    def close(self) -> None:
+        for process in (self.daemon, self.agents):
+            process.kill()
+            process.wait()
+
+    def wait_for_ranks(self) -> float:
+        assert self.agents.stdout is not None
+        return float(self.agents.stdout.readline())
+
+    def run(self, line: str) -> str:
+        command = [str(self.build / "bin/muster"), *line.split(), "--job", str(self.folder)]
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    def seconds_of(self, line: str) -> float:
+        start = time.perf_counter()
+        self.run(line)
+        return time.perf_counter() - start
+
+    def _field(self, file: str, name: str) -> int:
+        lines = Path(f"/proc/{self.daemon.pid}/{file}").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith(name))
+
+    def _cpu_seconds(self) -> float:
+        fields = Path(f"/proc/{self.daemon.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    def watch(self, seconds: float) -> str:
+        """What the daemon uses over that time, and holds at its end."""
+        cpu, written = self._cpu_seconds(), self._field("io", "write_bytes")
+        time.sleep(seconds)
+        cores = (self._cpu_seconds() - cpu) / seconds
+        rate = (self._field("io", "write_bytes") - written) / seconds
+        return (
+            f"{cores:.2f} cores, {rate / 1e6:.1f} MB/s, {self._field('status', 'VmRSS') / 1e3:.0f}"
+            f" MB, {(self.folder / 'state.db').stat().st_size / 1e6:.0f} MB"
+        )
+
+    def peak_megabytes(self) -> float:
+        return self._field("status", "VmHWM") / 1e3
+
+
+def measure(build: Path, num_agents: int, baseline: float) -> dict[str, str]:
+    with tempfile.TemporaryDirectory() as folder:
+        job = SimulatedJob(build, Path(folder), num_agents)
+        try:
+            return measure_job(job, baseline)
+        finally:
+            job.close()
+
+
+def measure_job(job: SimulatedJob, baseline: float) -> dict[str, str]:
+    def median_ms(*lines: str) -> str:
+        times = []
+        for line in lines:
+            time.sleep(max(0.5, job.world / 40_000))
+            times.append(job.seconds_of(line))
+        return f"{statistics.median(times) * 1e3:.0f} ms"
+
+    per_rank = job.wait_for_ranks() / job.world
+    job.run("status --wait")
+    round_of_timings = max(5, job.world / 4096)
+    toggles = ["profile on --where rank=0 --wait", "profile off --wait"]
+    figures = {
+        "Simulated ranks": f"{job.world:,}",
+        "Joining": f"{per_rank * job.world:.2f} s",
+        "Joining, for each rank": f"{per_rank * 1e6:.0f} µs",
+        "Faster than TCPStore by": f"{baseline / per_rank:.1f}x",
+        "Profiling off: CPU, writes, memory, database": job.watch(round_of_timings / 2),
+        "A toggle, acknowledged by all": median_ms(*toggles * 3),
+    }
+    job.run("profile on --wait")
+    time.sleep(round_of_timings)
+    figures["Every rank profiled: the same"] = job.watch(round_of_timings)
+    figures["The same, later"] = job.watch(round_of_timings)
+    for line in ("status", "rank 4000", "timings", "timings --where pp=1"):
+        figures[f"`muster {line}`"] = median_ms(line, line, line)
+    figures["`profile off`, with the timings that are due"] = median_ms("profile off --wait")
+    figures["Peak memory"] = f"{job.peak_megabytes():.0f} MB"
+
+    answer = json.loads(job.run("timings --json"))
+    assert (len(answer["timings"]), answer["dropped"], answer["missing"]) == (5, 0, [])
+    assert all(row["count"] >= job.world * round_of_timings for row in answer["timings"])
+    return figures
+
+
+def main() -> None:
+    build = Path(sys.argv[1]).resolve()
+    tcp_store = [sys.executable, str(Path(__file__).with_name("tcp_store.py")), "4096"]
+    baseline = float(subprocess.check_output(tcp_store))
+    print(f"4,096 TCPStore clients join in {baseline:.2f} s.\n", flush=True)
+    columns = [measure(build, int(n), baseline / 4096) for n in sys.argv[2:] or (512, 16384)]
+    heading, *names = columns[0]
+    print_table([{heading: name} | {c[heading]: c[name] for c in columns} for name in names])
+
+
+if __name__ == "__main__":
+    main()
