@@ -2,6 +2,8 @@
 
 #include <csignal>
 
+#include <absl/strings/match.h>
+
 #include "client/client.h"
 #include "client/local_daemon.h"
 #include "common/text.h"
@@ -64,8 +66,11 @@ absl::Status CheckNothingIsTraining(const JobFolder& folder, const JobOptions& j
                                     const std::string& this_host) {
   if (!folder.has_database()) return absl::OkStatus();
   client::Client client(folder, absl::Seconds(job.timeout_seconds));
-  MUSTER_ASSIGN_OR_RETURN(const v1::GetStatusResponse status, client.GetStatus());
-  if (client::HasEnded(status.state()) || status.stop_requested() || status.has_guests()) {
+  const absl::StatusOr<v1::GetStatusResponse> status = client.GetStatus();
+  // A daemon that was killed as it began, or found the disk full, leaves an empty database.
+  if (absl::EndsWith(status.status().message(), "holds no job")) return absl::OkStatus();
+  MUSTER_RETURN_IF_ERROR(status.status());
+  if (client::HasEnded(status->state()) || status->stop_requested() || status->has_guests()) {
     return absl::OkStatus();
   }
   MUSTER_ASSIGN_OR_RETURN(const v1::GetTopologyResponse topology, client.GetTopology({}));
