@@ -59,6 +59,7 @@ class Job:
         self.directory = directory
         self.folder = directory / ".muster"
         self.processes = []
+        self.client = ""  # The prefix under which `ask` runs, if that must be in a namespace.
         inherited = ("MUSTER_", "SLURM_", "OMP_", "GLOO_")
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(inherited)}
         self.env["PATH"] = f"{BUILD / 'bin'}:{self.env['PATH']}"
@@ -85,7 +86,8 @@ class Job:
 
     def ask(self, line, *extra, **options):
         """The JSON that a `muster` command prints."""
-        return json.loads(self.run(f"muster {line}", *extra, "--json", **options).stdout)
+        done = self.run(f"{self.client} muster {line}", *extra, "--json", **options)
+        return json.loads(done.stdout)
 
     def start_cluster(self, layout, hosts=("n1", "n2"), per_host=2, agent=()):
         """Starts a daemon and its agents, and returns them once the job is running."""
@@ -106,8 +108,12 @@ class Job:
     def connect_info(self):
         return json.loads((self.folder / "connect.json").read_text())
 
-    def close(self):
+    def kill_all(self):
         for process in self.processes:
             process.send_signal(signal.SIGKILL)
             process.wait()
+
+    def close(self):
+        self.kill_all()
+        for process in self.processes:
             print(process.args, process.output, sep="\n")

@@ -1,51 +1,19 @@
 """Two hosts with addresses of their own, in network namespaces that the test makes."""
 
 import json
-import os
-import shutil
-import subprocess
 import sys
 
 import pytest
-from harness import wait_for
 
 ADDRESSES = {"n1": "192.0.2.1", "n2": "192.0.2.2"}
 
 
-def ip(line):
-    subprocess.run(["ip", *line.split()], check=True, capture_output=True)
-
-
 @pytest.fixture
-def on(tmp_path):
+def on(network):
     """For each host, the prefix that runs a command there. Its name resolves to 127.0.1.1."""
-    if not shutil.which("ip") or os.geteuid() != 0:
-        pytest.skip("network namespaces need root and iproute2")
-    spaces = {host: f"muster-test-{os.getpid()}-{host}" for host in ADDRESSES}
-    try:
-        try:
-            for space in spaces.values():
-                ip(f"netns add {space}")
-                ip(f"netns exec {space} unshare --uts --mount true")
-        except subprocess.CalledProcessError as refusal:
-            pytest.skip(f"namespaces cannot be used here: {refusal.stderr.decode().strip()}")
-        ip(f"-n {spaces['n1']} link add eth0 type veth peer name eth0 netns {spaces['n2']}")
-        prefixes = {}
-        for host, space in spaces.items():
-            ip(f"-n {space} address add {ADDRESSES[host]}/24 dev eth0")
-            ip(f"-n {space} link set eth0 up")
-            ip(f"-n {space} link set lo up")
-            hosts, script = tmp_path / f"{host}.hosts", tmp_path / f"{host}.sh"
-            hosts.write_text(f"127.0.0.1 localhost\n127.0.1.1 {host}\n")
-            script.write_text(f'hostname {host} && mount --bind {hosts} /etc/hosts && exec "$@"')
-            prefixes[host] = f"ip netns exec {space} unshare --uts --mount sh {script}"
-        for space in spaces.values():
-            link = ["ip", "-n", space, "link", "show", "eth0"]
-            wait_for(lambda link=link: b"state UP" in subprocess.check_output(link))
-        yield prefixes
-    finally:
-        for space in spaces.values():
-            subprocess.run(["ip", "netns", "delete", space], capture_output=True)
+    for host in ADDRESSES:
+        network.add(host)
+    return {host: network.on(host) for host in ADDRESSES}
 
 
 @pytest.mark.parametrize("listen", ["0.0.0.0:0", "n1:7000", "[::]:7000 --advertise 192.0.2.1:7000"])
@@ -61,6 +29,20 @@ def test_hosts_train_together_over_tls_and_never_hear_of_loopback(job, on, liste
     topology = job.run(f"{on['n2']} muster topology").stdout
     for host, address in ADDRESSES.items():
         assert f"{host} ({address})" in topology
+
+
+def test_a_flag_overrides_the_address_at_which_workers_meet(job, on):
+    others = {"n1": "192.0.2.101", "n2": "192.0.2.102"}
+    job.start(f"{on['n1']} musterd --world 2 --listen 192.0.2.1:0")
+    for host, address in others.items():
+        job.run(f"{on[host]} ip address add {address}/24 dev eth0")
+        job.start(f"{on[host]} muster-worker --nproc 1 --address {address}")
+    job.client = on["n1"]
+    job.ask("status --wait")
+    job.wait_for_step(1)
+    assert {host["name"]: host["address"] for host in job.ask("topology")["hosts"]} == others
+    connections = job.run(f"{on['n2']} ss --tcp --numeric").stdout
+    assert any(f"{address}:" in connections for address in others.values())
 
 
 def test_the_same_selftest_command_on_each_host_checks_them_together(job, on):

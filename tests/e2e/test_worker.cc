@@ -44,15 +44,20 @@ Status Idle(Session& session) {
 }
 
 // Takes steps for ever, with one op in each.
-Status Train(Session& session) {
+Status TakeSteps(Session& session, const char* after_each) {
   MUSTER_ASSIGN_OR_RETURN(const muster::Group world, session.GetGroup("world"));
   while (true) {
     float one = 1;
     MUSTER_RETURN_IF_ERROR(world.AllReduce(&one, 1));
     Nap(10);
     MUSTER_RETURN_IF_ERROR(session.Step());
+    std::fputs(after_each, stdout);
+    std::fflush(stdout);
   }
 }
+
+Status Train(Session& session) { return TakeSteps(session, ""); }
+Status Count(Session& session) { return TakeSteps(session, "stepped\n"); }
 
 // As a rank that saves the last checkpoint.
 Status Linger(Session& /*session*/) {
@@ -86,6 +91,7 @@ Status Run(const std::string& name) {
                                                              {"pairs", ReduceInPairs},
                                                              {"idle", Idle},
                                                              {"train", Train},
+                                                             {"count", Count},
                                                              {"linger", Linger},
                                                              {"fork", Fork},
                                                              {"abandon", Abandon}};
