@@ -1,0 +1,1 @@
+"""A seeded run of random faults on real processes. docs/faults.md describes it."""
