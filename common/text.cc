@@ -18,6 +18,12 @@ std::string_view TakeNumber(std::string_view& text) {
   return digits;
 }
 
+// These reorder a line, or end it.
+bool MovesText(uint32_t code) {
+  return code == 0x61C || code == 0x200E || code == 0x200F || (code >= 0x2028 && code <= 0x202E) ||
+         (code >= 0x2066 && code <= 0x2069);
+}
+
 // The length of the printable UTF-8 character that begins `text`, or 0 if none does.
 size_t PrintableLength(std::string_view text) {
   const auto lead = static_cast<uint8_t>(text[0]);
@@ -32,7 +38,8 @@ size_t PrintableLength(std::string_view text) {
   }
   constexpr uint32_t kLeast[] = {0xA0, 0x800, 0x10000};  // Less is overlong, or a C1 control.
   const bool surrogate = code >= 0xD800 && code <= 0xDFFF;
-  return code >= kLeast[length - 2] && code <= 0x10FFFF && !surrogate ? length : 0;
+  return code >= kLeast[length - 2] && code <= 0x10FFFF && !surrogate && !MovesText(code) ? length
+                                                                                          : 0;
 }
 
 }  // namespace

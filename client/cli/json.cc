@@ -16,8 +16,9 @@ Json IfKnown(bool known, const T& value) {
 
 Json UnlessEmpty(const std::string& text) { return IfKnown(!text.empty(), text); }
 
+// In ASCII, since JSON itself would let C1 and bidirectional controls through to a terminal.
 std::string Line(const Json& json) {
-  return json.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
+  return json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
 }
 
 Json Row(const v1::Layout& layout) {
@@ -112,8 +113,8 @@ Json Rows(const google::protobuf::RepeatedPtrField<Message>& messages) {
 
 std::string CsvCell(const Json& value) {
   if (!value.is_string()) return value.dump() == "null" ? "" : value.dump();
-  auto text = value.get<std::string>();
-  if (text.find_first_of("=+-@") == 0) text.insert(0, "'");  // A spreadsheet would run it.
+  std::string text = Printable(value.get<std::string>());
+  if (Trim(text).find_first_of("=+-@") == 0) text.insert(0, "'");  // A spreadsheet would run it.
   if (text.find_first_of(",\"") == text.npos) return text;
   return "\"" + absl::StrReplaceAll(text, {{"\"", "\"\""}}) + "\"";
 }

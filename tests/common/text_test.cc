@@ -32,6 +32,16 @@ TEST(Text, PrintableKeepsUtf8AndNothingThatATerminalActsOn) {
   EXPECT_EQ(Printable("\xC2\x9B|\xC0\x80|\xED\xA0\x80|\xE8\x8A"), "??|??|???|??");
 }
 
+TEST(Text, PrintableKeepsRightToLeftLettersButNoControlOfDirection) {
+  EXPECT_EQ(Printable("\u05D0\u0627\u2027\u202F"), "\u05D0\u0627\u2027\u202F");
+  EXPECT_EQ(Printable("\xD8\x9C"), "??");
+  for (const int code : {0x200E, 0x200F, 0x2028, 0x2029, 0x202A, 0x202E, 0x2066, 0x2069}) {
+    const std::string control = {'\xE2', static_cast<char>(0x80 | (code >> 6 & 0x3F)),
+                                 static_cast<char>(0x80 | (code & 0x3F))};
+    EXPECT_EQ(Printable(control), "???") << code;
+  }
+}
+
 TEST(Ops, OtherToolsNamesAreUnderstood) {
   EXPECT_EQ(CanonicalOpName(" All_Gather_Into_Tensor"), "all_gather");
   EXPECT_EQ(CanonicalOpName("isend"), "send");
