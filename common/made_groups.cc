@@ -47,11 +47,14 @@ std::vector<RankRun> RunsOf(std::span<const int> ascending) {
 }
 
 std::optional<std::vector<int>> RanksIn(std::span<const RankRun> runs, int world) {
+  int64_t last = -1;
+  for (const auto& [first, stride, count] : runs) {
+    if (first <= last || stride <= 0 || count <= 0) return std::nullopt;
+    last = first + int64_t{stride} * (count - 1);
+    if (last >= world) return std::nullopt;
+  }
   std::vector<int> ranks;
   for (const auto& [first, stride, count] : runs) {
-    const bool valid = first > (ranks.empty() ? -1 : ranks.back()) && stride > 0 && count > 0 &&
-                       first + int64_t{stride} * (count - 1) < world;
-    if (!valid) return std::nullopt;
     for (int i = 0; i < count; ++i) ranks.push_back(first + i * stride);
   }
   return ranks;

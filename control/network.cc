@@ -69,7 +69,9 @@ absl::StatusOr<Endpoint> Endpoint::Parse(std::string_view text) {
   const std::string_view rest = text.substr(host.size());
   if (host.starts_with('[')) host = host.substr(1, host.size() - 2);
   const int64_t port = rest.empty() ? 0 : ParseInt(rest.substr(1)).value_or(-1);
-  if (host.empty() || port < 0 || port > UINT16_MAX || (!rest.empty() && rest[0] != ':')) {
+  const bool is_name =
+      !host.empty() && host.find_first_of("[]") == host.npos && Printable(host) == host;
+  if (!is_name || port < 0 || port > UINT16_MAX || (!rest.empty() && rest[0] != ':')) {
     return absl::InvalidArgumentError(
         StrCat("'", text, "' is not HOST:PORT, such as node1:7000 or [::1]:7000"));
   }

@@ -1,5 +1,6 @@
 #include "worker/agent/batcher.h"
 
+#include <ctime>
 #include <random>
 
 #include "tests/matchers.h"
@@ -77,6 +78,39 @@ TEST(PageReader, OnlyAHeartbeatThatHasStoppedMeansFrozen) {
   EXPECT_THAT((std::array{frozen_with(0), frozen_with(1), frozen_with(1), frozen_with(2),
                           frozen_with(0), frozen_with(0)}),
               ::testing::ElementsAre(false, false, true, false, false, false));
+}
+
+TEST(PageReader, StepsStayFarFromOverflow) {
+  const ipc::SharedPage page = Must(ipc::SharedPage::Create());
+  page->step = INT64_MAX;
+  page->applied.Write({.step = -1});
+  page->timings.Push({.step = INT64_MIN});
+  page->steps.Push({.step = INT64_MAX});
+  Batcher batcher;
+  v1::WorkerStatus status;
+  PageReader(*page, 0).Read({}, status, batcher);
+  EXPECT_EQ(status.step(), int64_t{1} << 62);
+  EXPECT_EQ(status.applied_step(), 0);
+  const v1::Batch batch = NextBatch(batcher);
+  EXPECT_EQ(batch.series(0).steps(0), 0);
+  EXPECT_EQ(batch.steps_size(), 0);
+}
+
+TEST(PageReader, SpendsNoTimeOnGroupsThatItCannotKeep) {
+  const auto cpu_time = [](int num_groups, uint32_t num_runs) {
+    const ipc::SharedPage page = Must(ipc::SharedPage::Create());
+    for (int i = 0; i < num_groups; ++i) {
+      page->groups.Push({.num_runs = num_runs, .runs = {RankRun{0, 1, kMaxWorldSize}}});
+    }
+    Batcher batcher;
+    v1::WorkerStatus status;
+    const std::clock_t start = std::clock();
+    PageReader(*page, 0).Read({}, status, batcher);
+    return std::clock() - start;
+  };
+  const std::clock_t all_that_fit = cpu_time(17, 1);
+  EXPECT_LT(cpu_time(256, 1), 3 * all_that_fit);
+  EXPECT_LT(cpu_time(256, 2), all_that_fit);  // The second run is nonsense.
 }
 
 TEST(PageReader, APageOfGarbageStillGivesAValidBatch) {

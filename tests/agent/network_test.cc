@@ -10,7 +10,8 @@ TEST(Endpoint, ReadsNamesAndBothKindsOfAddress) {
     EXPECT_EQ(Must(Endpoint::Parse(text)).ToString(), text);
   }
   EXPECT_EQ(Must(Endpoint::Parse("[::1]")).host, "::1");
-  for (const char* text : {"", ":1", "::1", "[::1", "[::1]7", "a:b", "a:", "a:65536"}) {
+  for (const char* text :
+       {"", ":1", "::1", "[::1", "[::1]7", "a:b", "a:", "a:65536", "[[a]:1", "a\xFF:1"}) {
     EXPECT_THAT(ErrorOf(Endpoint::Parse(text)), Mentions(std::string("'") + text + "'"));
   }
 }

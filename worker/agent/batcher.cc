@@ -40,12 +40,14 @@ void Batcher::AddDropped(int rank, uint64_t count) {
 }
 
 void Batcher::AddGroup(const std::vector<int>& ranks, const std::string& hint) {
-  if (ranks.empty() || num_group_members_ > kMaxGroupMembers) return;
+  if (ranks.empty() || !has_room_for_groups()) return;
   num_group_members_ += ranks.size();
   v1::MadeGroup& group = groups_.emplace_back();
   group.mutable_ranks()->Assign(ranks.begin(), ranks.end());
   group.set_hint(hint);
 }
+
+bool Batcher::has_room_for_groups() const { return num_group_members_ <= kMaxGroupMembers; }
 
 void Batcher::AddStep(int rank, const StepRecord& record) {
   StepSummary& summary = steps_[record.step];

@@ -19,6 +19,7 @@ class Batcher {
   void AddTiming(int rank, const v1::Op& op, const TimingRecord& record);
   void AddDropped(int rank, uint64_t count);
   void AddGroup(const std::vector<int>& ranks, const std::string& hint);
+  bool has_room_for_groups() const;
   void AddStep(int rank, const StepRecord& record);
 
   // The batch to send now: the unacknowledged one if it must go again, or else a new one if none is

@@ -3,6 +3,12 @@
 #include "common/text.h"
 
 namespace muster::agent {
+namespace {
+
+// The daemon adds to steps, so they stay far from overflow.
+int64_t ClampStep(int64_t step) { return std::clamp<int64_t>(step, 0, int64_t{1} << 62); }
+
+}  // namespace
 
 void PageReader::Read(Clock::time_point now, v1::WorkerStatus& status, Batcher& batcher) {
   if (const uint64_t beat = page_->heartbeat.load(); beat != std::exchange(heartbeat_, beat)) {
@@ -11,14 +17,15 @@ void PageReader::Read(Clock::time_point now, v1::WorkerStatus& status, Batcher& 
   // Read before the timings, so that those made under the selection before it are all seen with it.
   if (const std::optional<AppliedSelection> applied = page_->applied.Read()) {
     status.set_applied_revision(applied->revision);
-    status.set_applied_step(applied->step);
+    status.set_applied_step(ClampStep(applied->step));
     status.set_window_over(applied->window_over != 0);
   }
   status.set_lost_peer(page_->lost_peer.load() != 0);
   status.set_observed(page_->observed.load() != 0);
-  status.set_step(page_->step.load());
+  status.set_step(ClampStep(page_->step.load()));
   LearnNames(batcher);
-  page_->timings.Drain([&](const TimingRecord& record) {
+  page_->timings.Drain([&](TimingRecord record) {
+    record.step = ClampStep(record.step);
     v1::Op op = OpOf(record.identity, batcher);
     if (const int clock = static_cast<int>(record.clock); v1::TimeSource_IsValid(clock)) {
       op.set_clock(static_cast<v1::TimeSource>(clock));
@@ -29,6 +36,7 @@ void PageReader::Read(Clock::time_point now, v1::WorkerStatus& status, Batcher& 
   DropUpTo(page_->num_dropped.load(), batcher);
   ReadSteps(status, batcher);
   page_->groups.Drain([&](const GroupRecord& record) {
+    if (!batcher.has_room_for_groups()) return;  // A few bytes can stand for a whole world.
     const std::span runs(record.runs.data(), std::min<size_t>(record.num_runs, record.runs.size()));
     if (const auto ranks = RanksIn(runs, kMaxWorldSize)) {
       batcher.AddGroup(*ranks, Printable(record.hint.view()));
@@ -39,7 +47,7 @@ void PageReader::Read(Clock::time_point now, v1::WorkerStatus& status, Batcher& 
   if (const std::optional<OpNote> note = page_->notes[latest % page_->notes.size()].Read()) {
     v1::IssuedOp& issued = *status.mutable_last_op();
     *issued.mutable_op() = OpOf(note->identity, batcher);
-    issued.set_step(note->step);
+    issued.set_step(ClampStep(note->step));
     issued.set_sequence(note->sequence);
   }
 }
@@ -71,7 +79,7 @@ void PageReader::ReadSteps(v1::WorkerStatus& status, Batcher& batcher) {
   constexpr size_t kRecentSteps = 15;
   page_->steps.Drain([&](const StepRecord& record) {
     if (record.has_loss != 0) status.set_loss(record.loss);
-    if (record.step >= 0) batcher.AddStep(rank_, record);
+    if (record.step == ClampStep(record.step)) batcher.AddStep(rank_, record);
     recent_step_ns_.push_back(std::max<uint64_t>(record.duration_ns, 1));
     if (recent_step_ns_.size() > kRecentSteps) recent_step_ns_.pop_front();
   });

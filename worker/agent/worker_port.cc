@@ -1,5 +1,8 @@
 #include "worker/agent/worker_port.h"
 
+#include <algorithm>
+#include <map>
+
 #include "common/errors.h"
 #include "control/convert.h"
 
@@ -11,21 +14,45 @@ std::vector<int> WorkerPort::descriptors() const {
   return descriptors;
 }
 
-void WorkerPort::Serve(Reception& reception) {
-  for (UniqueFd socket; (socket = ipc::Accept(listener_)).valid();) {
-    callers_.push_back({std::move(socket)});
+void WorkerPort::Serve(Reception& reception, Time now) {
+  constexpr int kAcceptsPerTurn = 64;  // A flood must not keep the agent from its other work.
+  for (int i = 0; i < kAcceptsPerTurn; ++i) {
+    UniqueFd socket = ipc::Accept(listener_);
+    if (!socket.valid()) break;
+    const pid_t pid = ipc::PeerOf(socket);
+    callers_.push_back({std::move(socket), pid, now});
   }
-  callers_.remove_if([&](Caller& caller) { return Listen(caller, reception); });
+  callers_.remove_if([&](Caller& caller) { return Listen(caller, reception, now); });
+  while (callers_.size() > kMaxCallers) TurnOneAway();
 }
 
-bool WorkerPort::Listen(Caller& caller, Reception& reception) {
-  const Result<ipc::Packet> packet = ipc::Receive(caller.socket, std::chrono::milliseconds(0));
-  if (packet.status().code() == StatusCode::kDeadlineExceeded) {
-    const Status current =
-        caller.request ? reception.GenerationFor(caller.generation).status() : Status();
-    return !current.ok() && Answer(caller, current);
+void WorkerPort::TurnOneAway() {
+  std::map<pid_t, int> counts;
+  for (const Caller& caller : callers_) ++counts[caller.pid];
+  // Of the greediest process: the one that has been silent longest, or else the newest.
+  const auto chosen = std::ranges::max_element(callers_, {}, [&](const Caller& caller) {
+    return std::tuple(counts[caller.pid], !caller.request,
+                      caller.request ? caller.request->id() : 0);
+  });
+  Answer(*chosen, Error(StatusCode::kResourceExhausted, "muster-worker holds at most ", kMaxCallers,
+                        " connections, and this process has ", counts[chosen->pid], " open"));
+  callers_.erase(chosen);
+}
+
+bool WorkerPort::Listen(Caller& caller, Reception& reception, Time now) {
+  constexpr std::chrono::milliseconds kAtOnce(0);
+  if (!ipc::HasInput(caller.socket, kAtOnce)) {
+    if (caller.request) {
+      const Status current = reception.GenerationFor(caller.generation).status();
+      return !current.ok() && Answer(caller, current);
+    }
+    return now - caller.since >= kSilencePatience &&
+           Answer(caller, Error(StatusCode::kDeadlineExceeded, "muster-worker heard nothing in ",
+                                kSilencePatience.count(), " s on this connection"));
   }
-  if (!packet.ok() || caller.request) return true;  // It has given up, or has spoken out of turn.
+  if (caller.request) return true;  // It has given up, or has spoken out of turn.
+  const Result<ipc::Packet> packet = ipc::Receive(caller.socket, kAtOnce);
+  if (!packet.ok()) return Answer(caller, packet.status());
   const Result<ipc::Request> request = ipc::DecodeRequest(packet->bytes);
   if (!request.ok()) return Answer(caller, request.status());
   return Handle(caller, *request, reception);
@@ -33,7 +60,7 @@ bool WorkerPort::Listen(Caller& caller, Reception& reception) {
 
 bool WorkerPort::Handle(Caller& caller, const ipc::Request& request, Reception& reception) {
   if (request.verb == ipc::Verb::kAttach) {
-    const Result<Admission> admission = reception.Attach(request, ipc::PeerOf(caller.socket));
+    const Result<Admission> admission = reception.Attach(request, caller.pid);
     if (!admission.ok()) return Answer(caller, admission.status());
     return Answer(caller, ipc::EncodeWelcome(admission->welcome), admission->page_descriptor);
   }
@@ -43,6 +70,11 @@ bool WorkerPort::Handle(Caller& caller, const ipc::Request& request, Reception& 
   // The daemon would end the whole stream over a bad key.
   if (const absl::Status valid = CheckLabel(request.key); !valid.ok()) {
     return Answer(caller, InvalidArgument("the key ", valid.message()));
+  }
+  if (request.value.size() > kMaxValueBytes) {
+    return Answer(caller,
+                  Error(StatusCode::kResourceExhausted, "the value for '", request.key, "' has ",
+                        request.value.size(), " bytes, over the limit of ", kMaxValueBytes));
   }
   v1::StoreRequest& forwarded = caller.request.emplace();
   forwarded.set_id(++last_request_id_);

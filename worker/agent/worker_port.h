@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <list>
 #include <optional>
 #include <vector>
@@ -28,13 +29,21 @@ class Reception {
 // Nothing here blocks.
 class WorkerPort {
  public:
+  using Time = std::chrono::steady_clock::time_point;
+
+  // Past this many, the process that has the most loses one.
+  static constexpr size_t kMaxCallers = 512;
+  static constexpr size_t kMaxValueBytes = size_t{64} * 1024;
+  // From connecting to asking.
+  static constexpr std::chrono::seconds kSilencePatience{30};
+
   explicit WorkerPort(UniqueFd listener) : listener_(std::move(listener)) {}
 
   // Serve has work to do when one of these is readable.
   std::vector<int> descriptors() const;
 
   // Answers what it can, and refuses callers from other generations.
-  void Serve(Reception& reception);
+  void Serve(Reception& reception, Time now = std::chrono::steady_clock::now());
 
   // The store requests that have yet to be sent on the current stream.
   std::vector<v1::StoreRequest> TakeRequests();
@@ -44,13 +53,17 @@ class WorkerPort {
  private:
   struct Caller {
     UniqueFd socket;
+    pid_t pid;
+    Time since;
     std::optional<v1::StoreRequest> request;  // Absent until it has been read.
     int64_t generation = 0;                   // As it has said.
     bool sent = false;
   };
 
+  void TurnOneAway();
+
   // These return whether they are done with the caller.
-  bool Listen(Caller& caller, Reception& reception);
+  bool Listen(Caller& caller, Reception& reception, Time now);
   bool Handle(Caller& caller, const ipc::Request& request, Reception& reception);
   static bool Answer(const Caller& caller, const Result<std::string>& reply, int descriptor = -1);
 

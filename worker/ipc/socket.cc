@@ -33,6 +33,12 @@ struct Envelope {
                    .msg_controllen = CMSG_LEN(sizeof(int))};
 };
 
+Status CheckSize(size_t bytes) {
+  if (bytes <= kMaxPacketBytes) return {};
+  return Error(StatusCode::kResourceExhausted, "a message of ", bytes,
+               " bytes is over the agent's limit of ", kMaxPacketBytes);
+}
+
 Status AwaitInput(const UniqueFd& socket, std::chrono::milliseconds timeout) {
   const auto deadline = std::chrono::steady_clock::now() + timeout;
   while (!HasInput(socket, std::min(timeout, std::chrono::milliseconds(100)))) {
@@ -81,10 +87,7 @@ Result<UniqueFd> Connect(const std::string& path, std::chrono::seconds timeout) 
 }
 
 Status Send(const UniqueFd& socket, std::string_view bytes, int descriptor) {
-  if (bytes.size() > kMaxPacketBytes) {
-    return Error(StatusCode::kResourceExhausted, "a message of ", bytes.size(),
-                 " bytes is over the agent's limit of ", kMaxPacketBytes);
-  }
+  MUSTER_RETURN_IF_ERROR(CheckSize(bytes.size()));
   Envelope envelope(bytes.data(), bytes.size());
   if (descriptor >= 0) {
     cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
@@ -108,14 +111,19 @@ Result<Packet> Receive(const UniqueFd& socket, std::chrono::milliseconds timeout
   MUSTER_RETURN_IF_ERROR(AwaitInput(socket, timeout));
   Packet packet{std::string(kMaxPacketBytes, '\0')};
   Envelope envelope(packet.bytes.data(), packet.bytes.size());
-  const ssize_t size = recvmsg(socket.get(), &envelope.header, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
-  if (size <= 0) return Error(StatusCode::kUnavailable, "the agent's socket was closed");
-  packet.bytes.resize(size);
-  if (const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header); rights != nullptr) {
+  constexpr int kFlags = MSG_CMSG_CLOEXEC | MSG_DONTWAIT | MSG_TRUNC;
+  ssize_t size = recvmsg(socket.get(), &envelope.header, kFlags);
+  // The other side closed without reading. Its refusal, if it gave one, comes after this error.
+  if (size < 0 && errno == ECONNRESET) size = recvmsg(socket.get(), &envelope.header, kFlags);
+  // Even an empty message can carry a descriptor, which must be closed.
+  if (const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header); size >= 0 && rights != nullptr) {
     int descriptor = -1;
     std::memcpy(&descriptor, CMSG_DATA(rights), sizeof(int));
     packet.descriptor = UniqueFd(descriptor);
   }
+  if (size <= 0) return Error(StatusCode::kUnavailable, "the agent's socket was closed");
+  MUSTER_RETURN_IF_ERROR(CheckSize(size));
+  packet.bytes.resize(size);
   return packet;
 }
 

@@ -28,7 +28,7 @@ Result<UniqueFd> Connect(const std::string& path, std::chrono::seconds timeout);
 
 // Never blocks.
 Status Send(const UniqueFd& socket, std::string_view bytes, int descriptor = -1);
-// kUnavailable if the other side has closed.
+// kUnavailable if the other side has closed, and kResourceExhausted if it has sent too much.
 Result<Packet> Receive(const UniqueFd& socket, std::chrono::milliseconds timeout);
 // Whether Receive would return at once. A signal may cut the wait short.
 bool HasInput(const UniqueFd& socket, std::chrono::milliseconds patience);
