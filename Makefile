@@ -3,6 +3,8 @@
 JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 DEVICE ?= cpu
+FUZZERS ?= layout filter page message deepspeed address
+FUZZ_SECONDS ?= 60
 KIT ?= build/gpu-kit
 # The simulated GPU is built against CUDA's real headers.
 HAS_CUDA = grep -qs 'MUSTER_FOUND_CUDA:INTERNAL=ON' build/CMakeCache.txt
@@ -10,7 +12,7 @@ HAS_CUDA = grep -qs 'MUSTER_FOUND_CUDA:INTERNAL=ON' build/CMakeCache.txt
 PYTEST = PYTHONDONTWRITEBYTECODE= .venv/bin/pytest
 NEEDS_SIM = tests/e2e/test_gpu_check.py
 
-.PHONY: build python demo test bench gpu-kit gpu-check gpu-rehearsal lint format clean
+.PHONY: build python demo test fuzz soak bench gpu-kit gpu-check gpu-rehearsal lint format clean
 .NOTPARALLEL:
 
 build:
@@ -27,15 +29,27 @@ demo: build
 
 test:
 	@scripts/setup.sh test
-	$(call suite,release)
-	@scripts/install-python.sh $(CMAKE_FLAGS)
-	@# The end-to-end tests mostly wait, so the other presets are built meanwhile. A failed build
-	@# fails again below, where it is seen.
+	$(call compile,release)
+	@# These tests often wait, so the other presets are built meanwhile. A failed build fails again
+	@# below, where it is seen.
 	@if $(HAS_CUDA); then { $(call compile,sim,nice -n 19) && $(call compile,cpu,nice -n 19); } >/dev/null 2>&1; fi & \
-	$(PYTEST) tests/e2e --ignore $(NEEDS_SIM); status=$$?; wait; exit $$status
+	$(call check,release) && scripts/install-python.sh $(CMAKE_FLAGS) && \
+	$(PYTEST) tests/e2e --ignore $(NEEDS_SIM) && $(PYTEST) tests/python; status=$$?; wait; exit $$status
 	@if $(HAS_CUDA); then $(call suite,sim) && $(call suite,cpu); \
 	else echo "Skipped the simulated GPU's tests, which need a CUDA toolkit's headers and nccl.h."; fi
-	$(PYTEST) $(NEEDS_SIM) tests/python
+	$(PYTEST) $(NEEDS_SIM)
+
+# Each goes on from the corpus that it has left in build/corpus.
+fuzz:
+	@scripts/setup.sh compile
+	$(call compile,release) --target fuzzer
+	@for name in $(FUZZERS); do echo "Fuzzing $$name" && mkdir -p build/corpus/$$name && \
+	tests/fuzz/run.sh build/tests/fuzz/fuzzer $$name -max_total_time=$(FUZZ_SECONDS) build/corpus/$$name || exit; done
+
+soak: build
+	@scripts/setup.sh test
+	$(call compile,release) --target test_worker
+	.venv/bin/python tests/soak/soak.py
 
 bench: python
 	$(call compile,release) --target benchmarks
@@ -69,4 +83,5 @@ clean:
 # Each takes a preset, and `compile` may take a prefix for the build.
 compile = cmake --preset $(1) --log-level=NOTICE -DMUSTER_TESTS=ON $(CMAKE_FLAGS) && \
 	$(2) cmake --build --preset $(1) --parallel $(JOBS)
-suite = $(call compile,$(1)) && ctest --preset $(1) --parallel 2 --progress
+check = ctest --preset $(1) --parallel 2 --progress
+suite = $(call compile,$(1)) && $(call check,$(1))

@@ -5,6 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 echo "Building the muster package into .venv"
-CMAKE_ARGS="$*" .venv/bin/pip install --quiet --disable-pip-version-check --no-build-isolation \
-  --no-deps --config-settings build-dir=build/python --editable .
+# ccache has the release build's objects, if the compiler goes by the same name.
+CXX=${CXX:-c++} CMAKE_ARGS="$*" .venv/bin/pip install --quiet --disable-pip-version-check \
+  --no-build-isolation --no-deps --config-settings build-dir=build/python --editable .
 ln --symbolic --force --relative build/bin/* .venv/bin/

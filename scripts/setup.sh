@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Installs whatever is missing for `build`, `python`, `test`, `lint` or `kit`, and says what that is.
-# System packages come from apt. Python's go in .venv, and everything else under build/tools.
+# `compile` is what the C++ tests need. System packages come from apt. Python's go in .venv, and
+# everything else under build/tools.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-purpose=${1:?usage: setup.sh build|python|test|lint|kit}
+purpose=${1:?usage: setup.sh build|compile|python|test|lint|kit}
 tools=build/tools
 uv=uv==0.13.15
 nccl_extensions=nccl-extensions==0.1.0
@@ -18,8 +19,11 @@ if [[ $purpose != build ]]; then
   packages+=(iproute2 libbenchmark-dev libboost-context-dev libgmock-dev libgtest-dev openssl
     python3-dev)
 fi
+if [[ $purpose =~ ^(compile|test|lint)$ ]]; then
+  packages+=(clang-19 libclang-rt-19-dev)
+fi
 if [[ $purpose == lint ]]; then
-  packages+=(clang-format-19 clang-tidy-19 git libclang-rt-19-dev shellcheck)
+  packages+=(clang-format-19 clang-tidy-19 git shellcheck)
 fi
 
 install_packages() {
@@ -90,7 +94,7 @@ from_conda_forge() {
 
 install_packages
 case $purpose in
-build) if has_cuda; then install_nccl_extensions || echo "Going on without engine nccl_ep."; fi ;;
+build | compile) if has_cuda; then install_nccl_extensions || echo "Going on without engine nccl_ep."; fi ;;
 kit) install_nccl_extensions ;;
 *)
   install_python_packages

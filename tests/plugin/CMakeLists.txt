@@ -15,21 +15,13 @@ add_executable(replayed_job nccl_replay.cc replayed_job.cc)
 target_compile_options(replayed_job PRIVATE -O0)
 target_link_libraries(replayed_job PRIVATE muster_common Threads::Threads)
 
-# The plugin's own sources again, since ThreadSanitizer must see every access.
-get_target_property(recording_sources muster_recording SOURCES)
-list(TRANSFORM recording_sources PREPEND ${PROJECT_SOURCE_DIR}/worker/)
-add_executable(plugin_test ${recording_sources} nccl_replay.cc plugin_test.cc
-               ../support/fake_agent.cc ../support/file_store.cc)
+muster_tsan_copy(muster_recording)
+add_executable(plugin_test nccl_replay.cc plugin_test.cc ../support/fake_agent.cc
+               ../support/file_store.cc)
+muster_under_tsan(plugin_test)
 target_include_directories(plugin_test PRIVATE ${PROJECT_SOURCE_DIR}/worker/include)
 target_compile_definitions(plugin_test PRIVATE FAKE_DRIVER="$<TARGET_FILE:fake_driver>")
-target_compile_options(plugin_test PRIVATE -O0 -g1 -fsanitize=thread)
-target_link_options(plugin_test PRIVATE -fsanitize=thread)
-target_link_libraries(plugin_test PRIVATE muster_ipc GTest::gmock GTest::gtest_main)
+target_link_libraries(plugin_test PRIVATE tsan_muster_recording muster_ipc GTest::gmock
+                      GTest::gtest_main)
 add_dependencies(plugin_test fake_driver)
-# Older sanitizers cannot start under the wide address randomisation of newer kernels.
-execute_process(COMMAND setarch --addr-no-randomize true RESULT_VARIABLE cannot_fix_addresses
-                OUTPUT_QUIET ERROR_QUIET)
-if(NOT cannot_fix_addresses)
-  set_target_properties(plugin_test PROPERTIES CROSSCOMPILING_EMULATOR "setarch;--addr-no-randomize")
-endif()
 gtest_discover_tests(plugin_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
