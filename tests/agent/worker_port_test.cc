@@ -92,12 +92,13 @@ TEST_F(Port, AFloodIsTakenInTurnsAndCostsOnlyItsOwnProcess) {
   sockaddr_un address = {.sun_family = AF_UNIX};
   path_.copy(address.sun_path, sizeof(address.sun_path) - 1);
   const pid_t child = fork();
-  if (child == 0)
+  if (child == 0) {
     _exit(connect(other.get(), reinterpret_cast<sockaddr*>(&address), sizeof(address)));
+  }
   waitpid(child, nullptr, 0);
 
   std::vector<UniqueFd> flood;
-  for (int i = 0; i < 100; ++i) flood.push_back(Connect());
+  while (flood.size() < 100) flood.push_back(Connect());
   Serve();
   EXPECT_LT(num_callers(), flood.size());
   while (flood.size() < WorkerPort::kMaxCallers + 100) {
