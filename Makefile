@@ -48,8 +48,7 @@ fuzz:
 
 soak: build
 	@scripts/setup.sh test
-	$(call compile,release) --target test_worker
-	.venv/bin/python tests/soak/soak.py
+	PYTHONPATH=tests:tests/e2e .venv/bin/python -m soak
 
 bench: python
 	$(call compile,release) --target benchmarks

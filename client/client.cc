@@ -8,6 +8,7 @@
 #include "common/text.h"
 #include "control/channel.h"
 #include "control/network.h"
+#include "control/random_id.h"
 #include "muster/v1/job.grpc.pb.h"
 
 namespace muster::client {
@@ -15,6 +16,7 @@ namespace {
 
 using Stub = v1::JobService::Stub;
 
+constexpr size_t kCallIdBytes = 8;
 constexpr absl::Duration kPollInterval = absl::Milliseconds(20);
 // How long a daemon may be expected to take to start answering, or to exit.
 constexpr absl::Duration kChangeover = absl::Seconds(2);
@@ -56,9 +58,9 @@ class Client::Connection {
   template <typename Request, typename Response>
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                              Response*),
-                                const Request& request, absl::Duration timeout) {
+                                const Request& request, absl::Duration timeout, const std::string& call_id) {
     Response response;
-    const grpc::Status status = (stub_.*method)(NewContext(timeout).get(), request, &response);
+    const grpc::Status status = (stub_.*method)(NewContext(timeout, call_id).get(), request, &response);
     if (!status.ok()) return ExplainCall(status, info_);
     return response;
   }
@@ -66,8 +68,8 @@ class Client::Connection {
   template <typename Request, typename Response>
   absl::StatusOr<Response> Call(std::unique_ptr<grpc::ClientReader<Response>> (Stub::*method)(
                                     grpc::ClientContext*, const Request&),
-                                const Request& request, absl::Duration timeout) {
-    const auto context = NewContext(timeout);
+                                const Request& request, absl::Duration timeout, const std::string& call_id) {
+    const auto context = NewContext(timeout, call_id);
     const auto pieces = (stub_.*method)(context.get(), request);
     Response whole;
     for (Response piece; pieces->Read(&piece);) whole.MergeFrom(piece);
@@ -78,10 +80,11 @@ class Client::Connection {
   }
 
  private:
-  std::unique_ptr<grpc::ClientContext> NewContext(absl::Duration timeout) const {
+  std::unique_ptr<grpc::ClientContext> NewContext(absl::Duration timeout, const std::string& call_id) const {
     auto context = std::make_unique<grpc::ClientContext>();
     context->AddMetadata(kAuthorizationKey, AuthorizationFor(info_.token));
     context->AddMetadata(kUserKey, user_);
+    context->AddMetadata(kCallKey, call_id);
     context->set_deadline(absl::ToChronoTime(absl::Now() + std::max(timeout, kChangeover)));
     return context;
   }
@@ -103,7 +106,7 @@ absl::Status Client::Connect() {
   // Not every file system shows one host another's locks, so the daemon is asked all the same.
   if (folder_.has_database() && !folder_.IsLocked() &&
       !(connection.ok() &&
-        (*connection)->Call(&Stub::GetStatus, BriefStatus(), kChangeover).ok())) {
+        (*connection)->Call(&Stub::GetStatus, BriefStatus(), kChangeover, "").ok())) {
     MUSTER_ASSIGN_OR_RETURN(LocalDaemon reader, LocalDaemon::Start(folder_, {"--read-only"},
                                                                    LocalDaemon::Errors::kInStatus));
     connection = Connection::Open(reader.connect_info, std::move(reader.process));
@@ -119,9 +122,10 @@ absl::Status Client::Connect() {
 
 template <typename Method, typename Request>
 auto Client::Call(Method method, const Request& request) {
-  const auto attempt = [&]() -> decltype(connection_->Call(method, request, timeout_)) {
+  const std::string call_id = RandomId(kCallIdBytes);
+  const auto attempt = [&]() -> decltype(connection_->Call(method, request, timeout_, call_id)) {
     if (connection_ == nullptr) MUSTER_RETURN_IF_ERROR(Connect());
-    return connection_->Call(method, request, timeout_);
+    return connection_->Call(method, request, timeout_, call_id);
   };
   // In the folder itself, silence may mean no more than that a daemon is coming or going.
   for (const absl::Time deadline = absl::Now() + kChangeover;; absl::SleepFor(kPollInterval)) {

@@ -16,6 +16,8 @@ inline constexpr char kCertificateName[] = "musterd";
 inline constexpr char kAuthorizationKey[] = "authorization";
 // Who a client says that it is, for the record of changes.
 inline constexpr char kUserKey[] = "muster-user";
+// The same for each attempt at one change.
+inline constexpr char kCallKey[] = "muster-call";
 inline constexpr int kKeepaliveMs = 10'000;
 
 inline std::string AuthorizationFor(const std::string& token) { return "Bearer " + token; }

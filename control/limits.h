@@ -16,7 +16,7 @@ inline constexpr size_t kMaxSentenceBytes = 1024;  // How a worker or a launcher
 inline constexpr int kMaxMessageBytes = 4 * kMiB;
 
 // The workers' key-value store, in one generation. A request that waits counts as a key.
-inline constexpr size_t kMaxKeyValueBytes = size_t{192} * 1024;
+inline constexpr size_t kMaxKeyValueBytes = size_t{192} * 1024;  // As a worker's message.
 inline constexpr int64_t kMaxKeysPerRank = 64;
 inline constexpr int64_t kMaxKeysOfSmallJob = 1 << 16;
 inline constexpr size_t kMaxStoreBytes = 256 * kMiB;

@@ -13,7 +13,7 @@ nccl_extensions=nccl-extensions==0.1.0
 packages=(
   ccache cmake g++ grpc-proto libabsl-dev libcli11-dev libgloo-dev libgrpc++-dev libgrpc-dev
   libhwy-dev libprotobuf-dev libspdlog-dev libsqlite3-dev libssl-dev ninja-build
-  nlohmann-json3-dev pkgconf protobuf-compiler protobuf-compiler-grpc python3-venv
+  nlohmann-json3-dev pkgconf protobuf-compiler protobuf-compiler-grpc python3-venv zlib1g-dev
 )
 if [[ $purpose != build ]]; then
   packages+=(iproute2 libbenchmark-dev libboost-context-dev libgmock-dev libgtest-dev openssl

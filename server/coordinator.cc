@@ -10,6 +10,7 @@ namespace muster::server {
 namespace {
 
 constexpr absl::Duration kTick = absl::Milliseconds(100);
+constexpr absl::Duration kLongestTurn = absl::Seconds(3);
 constexpr absl::Duration kFarewellPatience = absl::Seconds(2);
 
 }  // namespace
@@ -64,7 +65,9 @@ void Coordinator::Write(const std::function<absl::Status(Job&, absl::Time)>& cha
 
 absl::Status Coordinator::Step(Database& database) {
   mutex_.LockWhenWithTimeout(absl::Condition(this, &Coordinator::HasUrgentWork), kTick);
-  Job::Effects effects = job_->Advance(SteadyNow(), absl::Now());
+  const absl::Time now = SteadyNow();
+  if (now - std::exchange(last_step_, now) > kLongestTurn) job_->OnPause();
+  Job::Effects effects = job_->Advance(now, absl::Now());
   const bool ended = job_->lifecycle().has_ended();
   std::vector<Waiter> due;
   for (Waiter& waiter : std::exchange(waiters_, {})) {

@@ -73,6 +73,7 @@ class Coordinator {
   std::vector<Waiter> waiters_ ABSL_GUARDED_BY(mutex_);
   bool has_new_write_ ABSL_GUARDED_BY(mutex_) = true;  // The first Step stores the job itself.
   absl::Status closed_ ABSL_GUARDED_BY(mutex_);
+  absl::Time last_step_ ABSL_GUARDED_BY(mutex_);
   absl::Time ended_at_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();
 };
 

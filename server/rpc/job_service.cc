@@ -72,12 +72,15 @@ absl::Status CheckIsMeant(const Job& job, const std::string& id) {
 }
 
 v1::Caller CallerOf(const Context& context) {
-  constexpr size_t kMaxUserBytes = 128;
+  const auto word = [&](const char* key) {
+    constexpr size_t kMaxBytes = 128;
+    const auto given = context.client_metadata().find(key);
+    if (given == context.client_metadata().end()) return std::string();
+    return Printable({given->second.data(), std::min(given->second.size(), kMaxBytes)});
+  };
   v1::Caller caller;
-  const auto& metadata = context.client_metadata();
-  if (const auto user = metadata.find(kUserKey); user != metadata.end()) {
-    caller.set_user(Printable({user->second.data(), std::min(user->second.size(), kMaxUserBytes)}));
-  }
+  caller.set_user(word(kUserKey));
+  caller.set_call_id(word(kCallKey));
   const std::string peer = context.peer();  // Such as "ipv6:%5B::1%5D:7000".
   caller.set_address(Printable(
       absl::StrReplaceAll(peer.substr(peer.find(':') + 1), {{"%5B", "["}, {"%5D", "]"}})));

@@ -25,6 +25,16 @@ void EventLog::Add(const v1::Event& event, Changes& changes) {
   }
 }
 
+bool EventLog::HasChange(const v1::Caller& caller) const {
+  constexpr int kLatest = 100;
+  int num_seen = 0;
+  for (auto change = shelves_[1].rbegin(); change != shelves_[1].rend(); ++change) {
+    if (caller.call_id().empty() || ++num_seen > kLatest) break;
+    if (change->second.caller().call_id() == caller.call_id()) return true;
+  }
+  return false;
+}
+
 v1::ListEventsResponse EventLog::List(int64_t last) const {
   std::map<int64_t, const v1::Event*> all;
   for (const auto& shelf : shelves_) {

@@ -16,6 +16,8 @@ class EventLog {
 
   absl::Status Load(const Records& records);
   void Add(const v1::Event& event, Changes& changes);
+  // Whether one of the latest changes was made by this very call.
+  bool HasChange(const v1::Caller& caller) const;
   // Oldest first. 0 for all.
   v1::ListEventsResponse List(int64_t last) const;
 

@@ -159,6 +159,7 @@ absl::StatusOr<v1::SetProfilingResponse> Job::SetProfiling(const v1::Selection& 
                                                            absl::Time now,
                                                            const v1::Caller& caller) {
   MUSTER_RETURN_IF_ERROR(CheckNotEnded());
+  if (IsRepeated(caller)) return profiling_.Receipt(roster_);
   MUSTER_ASSIGN_OR_RETURN(auto response, profiling_.Set(selection, roster_, now));
   NoteChange("profiling is " + DescribeSelection(profiling_.scheduled().selection()), caller);
   all_need_directives_ = true;
@@ -167,6 +168,7 @@ absl::StatusOr<v1::SetProfilingResponse> Job::SetProfiling(const v1::Selection& 
 
 absl::Status Job::ResetTimings(const v1::Caller& caller) {
   MUSTER_RETURN_IF_ERROR(CheckNotEnded());
+  if (IsRepeated(caller)) return absl::OkStatus();
   timings_.Clear();
   NoteChange("the timings are cleared", caller);
   return absl::OkStatus();
@@ -202,9 +204,12 @@ Job::Effects Job::Advance(absl::Time now, absl::Time date) {
   return std::exchange(effects_, {});
 }
 
-// Only once a restart has begun: until then, a silent host may well be training.
+// Silence counts only from the start of the restart. Until then the host may well be training, or
+// it was the daemon that was cut off.
 void Job::CallInSpares(absl::Time now) {
-  if (lifecycle_.record().order() != v1::ORDER_HALT || lifecycle_.is_ending()) return;
+  const bool is_restarting = lifecycle_.record().order() == v1::ORDER_HALT && !lifecycle_.is_ending();
+  restarting_since_ = is_restarting ? std::min(restarting_since_, now) : absl::InfiniteFuture();
+  if (now - restarting_since_ < roster_.patience()) return;
   for (const Host* host : roster_.HostsInOrder()) {
     if (!roster_.IsLost(*host, now)) continue;
     const std::string lost = host->name();
@@ -222,6 +227,13 @@ void Job::BeginGeneration() {
   made_groups_.Clear();
   // Each generation finds its own layout, and starts from the same.
   if (lifecycle_.record().layout_generation() > 0) UseStatedLayout(roster_.world());
+}
+
+bool Job::IsRepeated(const v1::Caller& caller) const {
+  const auto is_same = [&](const v1::Event& unsaved) {
+    return !caller.call_id().empty() && unsaved.caller().call_id() == caller.call_id();
+  };
+  return events_.HasChange(caller) || std::ranges::any_of(effects_.events, is_same);
 }
 
 absl::Status Job::CheckNotEnded() const {

@@ -34,6 +34,8 @@ class Job {
   absl::Status OnReport(const AgentId& agent, const v1::Report& report, absl::Time now);
   absl::Status OnStoreRequest(const AgentId& agent, const v1::StoreRequest& request);
   void OnDisconnect(const AgentId& agent);
+  // The daemon has not run for a while, so the agents' silence says nothing of them.
+  void OnPause() { restarting_since_ = absl::InfiniteFuture(); }
 
   // From users.
   absl::StatusOr<v1::SetProfilingResponse> SetProfiling(const v1::Selection& selection,
@@ -63,6 +65,7 @@ class Job {
 
   static absl::Status Refusal(const Host& host, const absl::Status& fault);
 
+  bool IsRepeated(const v1::Caller& caller) const;
   absl::Status CheckNotEnded() const;
   // False for an agent that has yet to hear of this generation. Its message is to be ignored.
   absl::StatusOr<bool> IsCurrent(const AgentId& agent, int64_t generation) const;
@@ -105,6 +108,7 @@ class Job {
   EventLog events_;
 
   record::Job saved_record_;
+  absl::Time restarting_since_ = absl::InfiniteFuture();
   std::map<AgentId, absl::Time> rivals_since_;
   std::set<AgentId> needs_directive_;
   bool all_need_directives_ = false;

@@ -73,7 +73,10 @@ absl::StatusOr<v1::SetProfilingResponse> Profiling::Set(v1::Selection selection,
   scheduled_.set_target_step(TargetStep(roster, now));
   *scheduled_.mutable_selection() = std::move(selection);
   unsaved_.Put(kSelectionKind, "", scheduled_);
+  return Receipt(roster);
+}
 
+v1::SetProfilingResponse Profiling::Receipt(const Roster& roster) const {
   v1::SetProfilingResponse response;
   response.set_revision(scheduled_.revision());
   response.set_target_step(scheduled_.target_step());

@@ -20,6 +20,7 @@ class Profiling {
   // A refusal changes nothing.
   absl::StatusOr<v1::SetProfilingResponse> Set(v1::Selection selection, const Roster& roster,
                                                absl::Time now);
+  v1::SetProfilingResponse Receipt(const Roster& roster) const;  // For the latest change.
   // Steps count from 0 again, so the selection holds from the start. One with a window is over.
   void BeginGeneration();
   // Reads the filter anew. One that no longer makes sense matches no rank.

@@ -50,12 +50,13 @@ class Port : public ::testing::Test, public agent::Reception {
   WorkerPort::Time now_;
 };
 
-TEST_F(Port, RefusesAValueOverTheLimit) {
-  ipc::Request set = {ipc::Verb::kSet, 1, 0, "key", std::string(WorkerPort::kMaxValueBytes, 'x')};
-  const UniqueFd fits = Ask(set);
-  set.value += 'x';
-  EXPECT_THAT(AnswerAt(Ask(set)), Mentions("'key' has 65537 bytes", "limit of 65536"));
-  EXPECT_EQ(port_.TakeRequests().size(), 1);
+TEST_F(Port, PassesOnTheDaemonsRefusal) {
+  const UniqueFd socket = Ask({ipc::Verb::kSet, 1, 0, "key", "value"});
+  v1::StoreReply reply;
+  reply.set_id(port_.TakeRequests().at(0).id());
+  reply.set_refusal("no room");
+  port_.OnReply(reply);
+  EXPECT_THAT(AnswerAt(socket), Mentions("no room"));
 }
 
 TEST_F(Port, RefusesAMessageOverTheLimit) {

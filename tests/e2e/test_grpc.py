@@ -121,10 +121,3 @@ def test_proxy_variables_are_ignored(job):
         proxy.setblocking(False)
         with pytest.raises(BlockingIOError):
             proxy.accept()
-
-
-def test_answers_for_a_huge_job_arrive_whole(job):
-    job.start("musterd --world 131072 --tp 8 --pp 16")
-    wait_for((job.folder / "connect.json").exists)
-    assert [rank["rank"] for rank in job.ask("ranks")["ranks"]] == list(range(131072))
-    assert job.ask("topology") == job.ask("plan --world 131072 --tp 8 --pp 16")

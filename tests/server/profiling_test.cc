@@ -83,5 +83,23 @@ TEST_F(Profiling, ARefusedSelectionLeavesTheOldOne) {
   EXPECT_TRUE(cluster_.job->profiling().Selects(cluster_.job->roster(), 2));
 }
 
+TEST(Changes, OneWhoseAnswerWasLostIsMadeOnce) {
+  TestCluster cluster({.world = 1});
+  cluster.Start(1);
+  const auto revision_after = [&](const std::string& call_id) {
+    v1::Caller caller;
+    caller.set_call_id(call_id);
+    return Must(cluster.job->SetProfiling({}, cluster.now, caller)).revision();
+  };
+  EXPECT_EQ(revision_after("a"), 1);
+  EXPECT_EQ(revision_after("a"), 1);
+  cluster.Advance();
+  cluster.RestartDaemon();
+  EXPECT_EQ(revision_after("a"), 1);
+  EXPECT_EQ(revision_after("b"), 2);
+  EXPECT_EQ(revision_after(""), 3);
+  EXPECT_EQ(revision_after(""), 4);
+}
+
 }  // namespace
 }  // namespace muster::test

@@ -37,7 +37,12 @@ TEST(Spares, OneThatFitsTakesALostHostsRanksAtTheRestartAndNoSooner) {
   EXPECT_THAT(cluster.Hosts(), ElementsAre("n0", "n0", "n1", "n1", "n2", "n2"));
 
   Must(cluster.Send("n0", cluster.ReportOf("n0", v1::WORKER_PHASE_DEAD)));
-  Pass(cluster, 2, awake);
+  Pass(cluster, 4, awake);
+  EXPECT_EQ(cluster.Status().generation(), 1);
+  cluster.job->OnPause();
+  Pass(cluster, 4, awake);
+  EXPECT_EQ(cluster.Status().generation(), 1);
+  Pass(cluster, 3, awake);
   EXPECT_EQ(cluster.Status().generation(), 2);
   EXPECT_EQ(cluster.directives["near"].assignment().first_rank(), 2);
   EXPECT_FALSE(cluster.directives["far"].has_assignment());

@@ -83,12 +83,12 @@ void AgentLoop::On(const v1::DaemonMessage& message) {
 }
 
 void AgentLoop::Report() {
+  if (link_.is_backed_up()) return;
   for (v1::StoreRequest& request : port_.TakeRequests()) {
     v1::AgentMessage message;
     *message.mutable_store_request() = std::move(request);
     link_.Send(std::move(message));
   }
-  if (link_.is_backed_up()) return;
   const auto fill = [this](v1::Report& report, bool with_timings) { FillIn(report, with_timings); };
   if (std::optional<v1::Report> report =
           reporter_.Next(now_, directive_, are_workers_gone(), fill)) {

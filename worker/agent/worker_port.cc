@@ -71,11 +71,6 @@ bool WorkerPort::Handle(Caller& caller, const ipc::Request& request, Reception& 
   if (const absl::Status valid = CheckLabel(request.key); !valid.ok()) {
     return Answer(caller, InvalidArgument("the key ", valid.message()));
   }
-  if (request.value.size() > kMaxValueBytes) {
-    return Answer(caller,
-                  Error(StatusCode::kResourceExhausted, "the value for '", request.key, "' has ",
-                        request.value.size(), " bytes, over the limit of ", kMaxValueBytes));
-  }
   v1::StoreRequest& forwarded = caller.request.emplace();
   forwarded.set_id(++last_request_id_);
   forwarded.set_generation(*generation);

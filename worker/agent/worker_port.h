@@ -33,7 +33,6 @@ class WorkerPort {
 
   // Past this many, the process that has the most loses one.
   static constexpr size_t kMaxCallers = 512;
-  static constexpr size_t kMaxValueBytes = size_t{64} * 1024;
   // From connecting to asking.
   static constexpr std::chrono::seconds kSilencePatience{30};
 
