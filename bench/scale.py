@@ -12,7 +12,6 @@ from pathlib import Path
 from table import print_table
 
 PER_HOST = 8
-STEP_MS = 1000
 
 
 class SimulatedJob:
@@ -26,7 +25,8 @@ class SimulatedJob:
         )
         while not (folder / "viewer.json").exists():
             time.sleep(0.01)
-        sizes = map(str, (num_agents, PER_HOST, STEP_MS))
+        self.step_ms = max(1000, self.world // 32)
+        sizes = map(str, (num_agents, PER_HOST, self.step_ms))
         self.agents = subprocess.Popen(
             [build / "bench/simulated_agents", folder, *sizes], stdout=subprocess.PIPE
         )
@@ -95,6 +95,7 @@ def measure_job(job: SimulatedJob, baseline: float) -> dict[str, str]:
     toggles = ["profile on --where rank=0 --wait", "profile off --wait"]
     figures = {
         "Simulated ranks": f"{job.world:,}",
+        "A step": f"{job.step_ms / 1e3:.0f} s",
         "Joining": f"{per_rank * job.world:.2f} s",
         "Joining, for each rank": f"{per_rank * 1e6:.0f} µs",
         "Faster than TCPStore by": f"{baseline / per_rank:.1f}x",
@@ -112,7 +113,7 @@ def measure_job(job: SimulatedJob, baseline: float) -> dict[str, str]:
 
     answer = json.loads(job.run("timings --json"))
     assert (len(answer["timings"]), answer["dropped"], answer["missing"]) == (5, 0, [])
-    assert all(row["count"] >= job.world * round_of_timings for row in answer["timings"])
+    assert all(row["count"] >= job.world * round_of_timings / job.step_ms * 1e3 for row in answer["timings"])
     return figures
 
 

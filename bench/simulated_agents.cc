@@ -200,15 +200,15 @@ class SimulatedAgent {
     while (std::ssize(agents) < std::min(num_agents, simulation.num_connected + kMostConnecting)) {
       agents.emplace_back(simulation, static_cast<int>(agents.size()));
     }
+    const auto deadline = std::chrono::system_clock::now() + std::chrono::milliseconds(5);
     void* tag = nullptr;
-    bool ok = false;
-    const auto deadline = std::chrono::system_clock::now() + std::chrono::milliseconds(2);
-    if (simulation.queue.AsyncNext(&tag, &ok, deadline) == grpc::CompletionQueue::GOT_EVENT) {
+    for (bool ok = false; std::chrono::system_clock::now() < deadline;) {
+      if (simulation.queue.AsyncNext(&tag, &ok, deadline) != grpc::CompletionQueue::GOT_EVENT) break;
       const auto [agent, handle] = *static_cast<SimulatedAgent::Completion*>(tag);
       (agent->*handle)(ok);
     }
     const Clock::time_point now = Clock::now();
-    next_turn = std::max(next_turn, now - kTendEvery / 20);
+    next_turn = std::max(next_turn, now - kTendEvery / 10);
     for (; next_turn < now; next_turn += Clock::duration(kTendEvery) / num_agents) {
       agents[next++ % agents.size()].Tend(now);
     }
