@@ -113,7 +113,10 @@ def measure_job(job: SimulatedJob, baseline: float) -> dict[str, str]:
 
     answer = json.loads(job.run("timings --json"))
     assert (len(answer["timings"]), answer["dropped"], answer["missing"]) == (5, 0, [])
-    assert all(row["count"] >= job.world * round_of_timings / job.step_ms * 1e3 for row in answer["timings"])
+    assert all(
+        row["count"] >= job.world * round_of_timings / job.step_ms * 1e3
+        for row in answer["timings"]
+    )
     return figures
 
 

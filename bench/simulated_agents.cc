@@ -203,7 +203,8 @@ class SimulatedAgent {
     const auto deadline = std::chrono::system_clock::now() + std::chrono::milliseconds(5);
     void* tag = nullptr;
     for (bool ok = false; std::chrono::system_clock::now() < deadline;) {
-      if (simulation.queue.AsyncNext(&tag, &ok, deadline) != grpc::CompletionQueue::GOT_EVENT) break;
+      if (simulation.queue.AsyncNext(&tag, &ok, deadline) != grpc::CompletionQueue::GOT_EVENT)
+        break;
       const auto [agent, handle] = *static_cast<SimulatedAgent::Completion*>(tag);
       (agent->*handle)(ok);
     }

@@ -58,9 +58,11 @@ class Client::Connection {
   template <typename Request, typename Response>
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                              Response*),
-                                const Request& request, absl::Duration timeout, const std::string& call_id) {
+                                const Request& request, absl::Duration timeout,
+                                const std::string& call_id) {
     Response response;
-    const grpc::Status status = (stub_.*method)(NewContext(timeout, call_id).get(), request, &response);
+    const grpc::Status status =
+        (stub_.*method)(NewContext(timeout, call_id).get(), request, &response);
     if (!status.ok()) return ExplainCall(status, info_);
     return response;
   }
@@ -68,7 +70,8 @@ class Client::Connection {
   template <typename Request, typename Response>
   absl::StatusOr<Response> Call(std::unique_ptr<grpc::ClientReader<Response>> (Stub::*method)(
                                     grpc::ClientContext*, const Request&),
-                                const Request& request, absl::Duration timeout, const std::string& call_id) {
+                                const Request& request, absl::Duration timeout,
+                                const std::string& call_id) {
     const auto context = NewContext(timeout, call_id);
     const auto pieces = (stub_.*method)(context.get(), request);
     Response whole;
@@ -80,7 +83,8 @@ class Client::Connection {
   }
 
  private:
-  std::unique_ptr<grpc::ClientContext> NewContext(absl::Duration timeout, const std::string& call_id) const {
+  std::unique_ptr<grpc::ClientContext> NewContext(absl::Duration timeout,
+                                                  const std::string& call_id) const {
     auto context = std::make_unique<grpc::ClientContext>();
     context->AddMetadata(kAuthorizationKey, AuthorizationFor(info_.token));
     context->AddMetadata(kUserKey, user_);
@@ -228,6 +232,57 @@ absl::StatusOr<v1::GetProfilingResponse> Client::WaitUntilApplied() {
     PauseAfterAsking(asked, kPollInterval / 4);
   }
   return GetProfiling({});
+}
+
+absl::StatusOr<v1::GetExpertsResponse> Client::GetExperts(const v1::GetExpertsRequest& request) {
+  return Call(&Stub::GetExperts, request);
+}
+
+absl::StatusOr<v1::ListRecordsResponse> Client::ListRecords(const v1::ListRecordsRequest& request) {
+  return Call(&Stub::ListRecords, request);
+}
+
+absl::StatusOr<v1::GetDiagnosisResponse> Client::GetDiagnosis() {
+  return Call(&Stub::GetDiagnosis, v1::GetDiagnosisRequest());
+}
+
+absl::StatusOr<v1::ListFactsResponse> Client::ListFacts() {
+  return Call(&Stub::ListFacts, v1::ListFactsRequest());
+}
+
+absl::StatusOr<v1::GetStacksResponse> Client::GetSavedStacks(const std::string& where) {
+  v1::GetStacksRequest request;
+  request.set_where(where);
+  return Call(&Stub::GetStacks, request);
+}
+
+absl::StatusOr<v1::GetStacksResponse> Client::TakeStacks(const std::string& where,
+                                                         absl::Duration patience) {
+  v1::RequestStacksRequest asking;
+  asking.set_where(where);
+  MUSTER_ASSIGN_OR_RETURN(const auto receipt, Call(&Stub::RequestStacks, asking));
+  v1::GetStacksRequest request;
+  request.set_where(where);
+  request.set_request(receipt.request());
+  for (const absl::Time deadline = absl::Now() + patience;;) {
+    const absl::Time asked = absl::Now();
+    MUSTER_ASSIGN_OR_RETURN(v1::GetStacksResponse answer, Call(&Stub::GetStacks, request));
+    if (answer.settled() || asked >= deadline) return answer;
+    PauseAfterAsking(asked, kPollInterval);
+  }
+}
+
+absl::StatusOr<v1::GetStragglersResponse> Client::FindStragglers() {
+  // What cannot be sampled any more, or yet, is judged by what there is.
+  const absl::Status sampling = Call(&Stub::SampleSteps, v1::SampleStepsRequest()).status();
+  if (!sampling.ok() && !absl::IsFailedPrecondition(sampling)) return sampling;
+  for (const absl::Time deadline = absl::Now() + timeout_; absl::Now() < deadline;
+       absl::SleepFor(kPollInterval)) {
+    MUSTER_ASSIGN_OR_RETURN(auto answer, Call(&Stub::GetStragglers, v1::GetStragglersRequest()));
+    if (!answer.is_sampling()) return answer;
+  }
+  return absl::DeadlineExceededError(
+      "the sampled steps are not over yet; ask again, or try `muster why` if there are none");
 }
 
 }  // namespace muster::client

@@ -31,15 +31,26 @@ class Client {
   absl::StatusOr<v1::ResetTimingsResponse> ResetTimings();
   absl::StatusOr<v1::ListStepsResponse> ListSteps(const v1::ListStepsRequest& request);
   absl::StatusOr<v1::ListEventsResponse> ListEvents(const v1::ListEventsRequest& request);
+  absl::StatusOr<v1::GetExpertsResponse> GetExperts(const v1::GetExpertsRequest& request);
+  absl::StatusOr<v1::ListRecordsResponse> ListRecords(const v1::ListRecordsRequest& request);
+  absl::StatusOr<v1::GetDiagnosisResponse> GetDiagnosis();
+  absl::StatusOr<v1::ListFactsResponse> ListFacts();
+  absl::StatusOr<v1::GetStacksResponse> GetSavedStacks(const std::string& where);
   // Also waits a moment for the daemon to let go of the folder, so that a new job can start there.
   absl::StatusOr<v1::StopResponse> Stop();
 
-  // These two return the latest state when time runs out. The caller can tell from that.
+  // Has a sample taken if the job is running and needs one, and waits for it.
+  absl::StatusOr<v1::GetStragglersResponse> FindStragglers();
+
+  // These three return the latest state when time runs out. The caller can tell from that.
 
   // Waits for a daemon, and then until its job is running or has ended.
   absl::StatusOr<v1::GetStatusResponse> WaitUntilRunning();
   // Waits until every rank has applied the current selection, or has exited.
   absl::StatusOr<v1::GetProfilingResponse> WaitUntilApplied();
+  // Asks ranks for their stacks, and waits for all that can answer.
+  absl::StatusOr<v1::GetStacksResponse> TakeStacks(const std::string& where,
+                                                   absl::Duration patience);
 
  private:
   class Connection;

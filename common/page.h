@@ -15,11 +15,12 @@
 namespace muster {
 
 // Covers this file and the messages on the agent's socket. Raise it with any change to either.
-inline constexpr int kPageVersion = 2;
+inline constexpr int kPageVersion = 3;
 
 inline constexpr size_t kMaxNameBytes = 64;
 inline constexpr size_t kMaxNames = 1024;
 inline constexpr size_t kMaxSelectedOps = 64;
+inline constexpr size_t kMaxLanes = 1024;
 
 // Text of at most `kSize` bytes. Longer text is cut.
 template <size_t kSize>
@@ -39,6 +40,7 @@ struct FixedText {
 
 using Name = FixedText<kMaxNameBytes>;
 using FailureText = FixedText<512>;
+using StackText = FixedText<size_t{32} * 1024>;
 
 // An index into Page::names. 0 is the empty name.
 using NameId = uint16_t;
@@ -56,6 +58,13 @@ struct Selection {
   uint8_t cuda_profiler;
   uint16_t num_ops;
   std::array<Name, kMaxSelectedOps> ops;  // Canonical names of ops, or labels.
+};
+
+// As v1::Sample.
+struct Sample {
+  int64_t first_step;
+  int64_t num_steps;
+  int64_t max_ops;
 };
 
 struct AppliedSelection {
@@ -86,8 +95,35 @@ struct OpNote {
 
   OpIdentity identity;
   int64_t step;
-  uint64_t sequence;  // Counts the ops of the group, from 1. 0 for a region.
+  uint64_t sequence;  // Counts the ops of its lane, from 1. 0 for a region.
   uint64_t bytes;
+};
+
+// As in v1::Lane.
+struct LaneIdentity {
+  uint64_t key;
+  int32_t size;
+  int32_t peer;
+  uint8_t is_pair;
+};
+
+// One of a lane's ops, in a word.
+struct LaneMark {
+  static constexpr uint64_t kMask = (1 << 24) - 1;
+
+  uint64_t op : 6;  // An Op.
+  uint64_t group : 10;
+  uint64_t step : 24;
+  uint64_t note : 24;  // Its place among all the worker's ops.
+};
+static_assert(kMaxNames <= 1 << 10);
+
+// A series of ops that several ranks must all issue. However many ops a worker issues elsewhere,
+// this keeps where it has got to here.
+struct Lane {
+  LaneIdentity identity;
+  std::atomic<uint64_t> sequence;
+  std::array<std::atomic<uint64_t>, 8> latest;  // A ring of LaneMarks, by sequence.
 };
 
 // As v1::TimeSource, which says what they mean.
@@ -99,6 +135,11 @@ struct TimingRecord {
   uint64_t bytes;
   uint64_t duration_ns;
   TimeSource clock;
+  uint8_t is_only_sampled;  // It is not selected, and counts nowhere but in the Sample.
+  uint8_t is_sampled;
+  int64_t begin_ns;  // When the host issued it, by the steady clock.
+  uint64_t lane;     // Its key, or 0.
+  uint64_t sequence;
 };
 
 struct StepRecord {
@@ -157,6 +198,8 @@ struct Page {
   Mailbox<Placement> placement;
   Mailbox<Selection> selection;
   Mailbox<FailureText> failure;  // Why the job cannot go on.
+  Mailbox<Sample> sample;
+  std::atomic<uint64_t> stacks_wanted;  // The number of the latest request.
 
   // Written by the worker.
   alignas(64) std::atomic<uint64_t> heartbeat;  // Rises while libmuster is open. Else 0.
@@ -171,6 +214,12 @@ struct Page {
   Mailbox<PageLayout> found_layout;
   Mailbox<GpuRecord> gpu;
   Queue<GroupRecord, 256> groups;
+  std::atomic<NameId> phase;  // A long pause that is no stall, or 0.
+  std::atomic<uint64_t> stacks_given;
+  Mailbox<StackText> stacks;
+
+  std::atomic<uint32_t> num_lanes;  // Identities below this never change.
+  std::array<Lane, kMaxLanes> lanes;
 
   std::atomic<uint32_t> num_names;  // Names below this never change.
   std::array<Name, kMaxNames> names;

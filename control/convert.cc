@@ -118,15 +118,25 @@ std::string DescribeSelection(const v1::Selection& selection) {
   return text;
 }
 
-std::string DescribeDeath(const Layout& layout, int rank, std::string_view host,
-                          const v1::WorkerStatus& worker) {
+std::string DescribeRank(const Layout& layout, int rank, std::string_view host, int pid) {
   std::string text = StrCat("rank ", rank, " (host ", host);
-  if (worker.pid() != 0) text += StrCat(", pid ", worker.pid());
+  if (pid != 0) text += StrCat(", pid ", pid);
   text += ",";
   for (const Axis axis : {Axis::kTp, Axis::kCp, Axis::kDp, Axis::kPp, Axis::kEp}) {
     text += StrCat(" ", NameOf(axis), "=", layout.Coordinate(rank, axis));
   }
-  return StrCat(text, ") ", worker.ending());
+  return text + ")";
+}
+
+std::string DescribeDeath(const Layout& layout, int rank, std::string_view host,
+                          const v1::WorkerStatus& worker) {
+  return StrCat(DescribeRank(layout, rank, host, worker.pid()), " ", worker.ending());
+}
+
+std::string DescribeWait(const v1::Wait& wait) {
+  return StrCat(wait.ranks_size() == 1 ? "rank " : "ranks ", FormatRanks(wait.ranks()), " for ",
+                FormatRanks(wait.waiting_for()), ", in ", wait.op().empty() ? "op" : wait.op(),
+                " #", wait.sequence(), " of group ", wait.group());
 }
 
 }  // namespace muster

@@ -107,6 +107,10 @@ void AddDaemonFlags(CLI::App& app, DaemonOptions& options) {
   app.add_option("--max-restarts", options.max_restarts,
                  "How many times to start all workers again after one fails [0]")
       ->check(CLI::Range(0, 1'000'000).description(""));
+  app.add_option("--stall-after", options.stall_after_seconds,
+                 "Save and log the verdict and the stacks after this long with no progress [never]")
+      ->type_name("SECONDS")
+      ->check(CLI::Range(1e-3, 1e9).description(""));
   app.add_flag("--fresh", options.fresh, "Set an unfinished job aside instead of resuming it");
   app.add_option("--profile", options.profile, "Time these ops from the first step [all]")
       ->type_name("[LIST]")

@@ -13,7 +13,7 @@ class App;
 
 namespace muster {
 
-enum ExitStatus { kExitDone = 0, kExitFailed = 1, kExitUsage = 2 };
+enum ExitStatus { kExitDone = 0, kExitFailed = 1, kExitUsage = 2, kExitUnhealthy = 3 };
 
 // --job and --credentials.
 void AddJobFlag(CLI::App& app, JobOptions& options);

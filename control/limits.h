@@ -27,6 +27,12 @@ inline constexpr size_t kMaxTimingBytes = 256 * kMiB;
 inline constexpr int64_t kMaxSingleTimings = 1'000'000;
 inline constexpr size_t kMaxTimingRows = 1'000'000;
 
+inline constexpr size_t kMaxSampleBytes = 256 * kMiB;
+inline constexpr size_t kMaxStackBytes = 64 * kMiB;
+inline constexpr size_t kMaxThreadsPerRank = 100;
+inline constexpr size_t kMaxLaneBytes = size_t{192} * 1024;  // Of one rank.
+inline constexpr size_t kMaxFactBytes = size_t{16} * 1024;   // Of one host.
+
 // Answers that their callers have yet to read, by their size on the wire.
 inline constexpr size_t kMaxUnreadBytes = 32 * kMiB;
 inline constexpr size_t kMaxUnreadAnswers = 1024;

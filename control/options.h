@@ -30,6 +30,7 @@ struct DaemonOptions {
   std::string listen = "127.0.0.1:0";
   std::string advertise;
   int max_restarts = 0;
+  double stall_after_seconds = 0;  // 0 for never.
   bool fresh = false;
   bool declares_layout = false;  // If not, an observed trainer's own takes its place.
   bool has_guests = false;       // Another launcher starts the workers, and tells their number.

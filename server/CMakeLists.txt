@@ -5,7 +5,10 @@ find_package(ZLIB REQUIRED)
 
 # The state machines and their storage. They own no socket, thread or clock.
 add_library(muster_state STATIC
-  state/event_log.cc state/guests.cc state/job.cc state/job_directives.cc state/job_guests.cc
+  diagnosis/hang.cc diagnosis/lateness.cc diagnosis/sampler.cc diagnosis/stack_store.cc
+  diagnosis/stall_watch.cc diagnosis/verdict.cc diagnosis/wait_graph.cc
+  state/event_log.cc state/expert_loads.cc state/host_facts.cc state/job_diagnosis.cc
+  state/guests.cc state/job.cc state/job_directives.cc state/job_guests.cc
   state/lifecycle.cc state/made_groups.cc state/profiling.cc state/queries.cc state/rendezvous.cc
   state/report_checks.cc state/roster.cc state/spares.cc state/step_log.cc state/timing_store.cc
   state/timing_sums.cc state/timing_table.cc storage/database.cc)

@@ -19,12 +19,12 @@ std::string DescribeLayout(const DaemonOptions& options) {
 }
 
 // Null if the folder has none.
-absl::StatusOr<std::unique_ptr<Job>> LoadJob(const JobFolder& folder) {
+absl::StatusOr<std::unique_ptr<Job>> LoadJob(const JobFolder& folder, absl::Time last_heard) {
   if (!folder.has_database()) return nullptr;
   MUSTER_ASSIGN_OR_RETURN(Database database,
                           Database::Open(folder.database_file(), Database::Access::kRead));
   MUSTER_ASSIGN_OR_RETURN(const Records records, database.Load());
-  absl::StatusOr<std::unique_ptr<Job>> job = Job::Resume(records, SteadyNow());
+  absl::StatusOr<std::unique_ptr<Job>> job = Job::Resume(records, last_heard);
   if (job.ok()) return job;
   return absl::DataLossError(
       StrCat(folder.database_file().string(), " is damaged: ", job.status().message()));
@@ -83,7 +83,7 @@ absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& opti
   MUSTER_ASSIGN_OR_RETURN(Presence presence, Presence::Choose(options, folder.credentials()));
   MUSTER_ASSIGN_OR_RETURN(const UniqueFd lock, folder.Lock());
 
-  absl::StatusOr<std::unique_ptr<Job>> earlier = LoadJob(folder);
+  absl::StatusOr<std::unique_ptr<Job>> earlier = LoadJob(folder, SteadyNow());
   if (!earlier.ok() && !options.fresh) return earlier.status();
   const Job* earlier_job = earlier.ok() ? earlier->get() : nullptr;
   const bool has_record = !earlier.ok() || earlier_job != nullptr;
@@ -96,6 +96,7 @@ absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& opti
   }
   MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<Job> job,
                           resume ? std::move(earlier) : BeginJob(options, selection, before.id()));
+  job->set_stall_after(absl::Seconds(options.stall_after_seconds));
   Coordinator coordinator(std::move(job), Coordinator::Mode::kLive);
   MUSTER_ASSIGN_OR_RETURN(const auto server, RpcServer::Start(coordinator, presence.listen,
                                                               presence.token, presence.identity));
@@ -128,7 +129,7 @@ absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& opti
 
 absl::Status ServeRecord(const JobFolder& folder, UniqueFd ready) {
   SignalQueue signals({SIGINT, SIGTERM, SIGHUP});
-  MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<Job> job, LoadJob(folder));
+  MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<Job> job, LoadJob(folder, absl::InfinitePast()));
   if (job == nullptr) return absl::NotFoundError(StrCat(folder.path().string(), " holds no job"));
   Coordinator coordinator(std::move(job), Coordinator::Mode::kReadOnly);
   MUSTER_ASSIGN_OR_RETURN(const Presence presence, Presence::Choose({}, {}));

@@ -8,7 +8,8 @@ add_library(muster_recording OBJECT
   attach/agent_client.cc attach/attachment.cc attach/launch_variables.cc
   observer/nccl/device_times.cc observer/nccl/event_mask.cc observer/nccl/launch_events.cc
   observer/nccl/plugin.cc observer/observer.cc
-  profiler/outside_tools.cc profiler/recorder.cc profiler/selection_gate.cc)
+  profiler/lane_table.cc profiler/outside_tools.cc profiler/recorder.cc
+  profiler/selection_gate.cc profiler/stack_taker.cc)
 target_include_directories(muster_recording PUBLIC include)
 target_link_libraries(muster_recording PUBLIC muster_ipc Threads::Threads)
 find_path(NVTX_INCLUDE_DIR nvtx3/nvToolsExt.h HINTS ${CUDAToolkit_INCLUDE_DIRS})

@@ -10,27 +10,6 @@ namespace {
 
 using client::Client;
 
-// A flag may be repeated, and each may hold a list. Protobuf takes only valid UTF-8.
-std::string Joined(const std::vector<std::string>& values) {
-  return Printable(absl::StrJoin(SplitList(absl::StrJoin(values, ","), ",\t\r\n"), ","));
-}
-
-absl::StatusOr<v1::StepRange> ParseStepRange(std::string_view text) {
-  const size_t colon = text.find(':');
-  const std::string_view first = Trim(text.substr(0, colon));
-  const std::string_view second = colon != text.npos ? Trim(text.substr(colon + 1)) : "";
-  const std::optional<int64_t> begin = first.empty() ? 0 : ParseInt(first);
-  const std::optional<int64_t> end = ParseInt(second);
-  if (colon == text.npos || !begin || (!end && !second.empty())) {
-    return absl::InvalidArgumentError(
-        StrCat("--steps '", text, "' is not A:B, such as 10:20, 10: or :20"));
-  }
-  v1::StepRange range;
-  range.set_begin(*begin);
-  if (end) range.set_end(*end);
-  return range;
-}
-
 absl::StatusOr<v1::GetTimingsRequest> TimingsRequest(const Arguments& arguments) {
   v1::GetTimingsRequest request;
   request.set_where(Joined(arguments.where));
@@ -87,6 +66,26 @@ absl::Status ChangeProfiling(Client& client, const Arguments& arguments, v1::Sel
 }
 
 }  // namespace
+
+std::string Joined(const std::vector<std::string>& values) {
+  return Printable(absl::StrJoin(SplitList(absl::StrJoin(values, ","), ",\t\r\n"), ","));
+}
+
+absl::StatusOr<v1::StepRange> ParseStepRange(std::string_view text) {
+  const size_t colon = text.find(':');
+  const std::string_view first = Trim(text.substr(0, colon));
+  const std::string_view second = colon != text.npos ? Trim(text.substr(colon + 1)) : "";
+  const std::optional<int64_t> begin = first.empty() ? 0 : ParseInt(first);
+  const std::optional<int64_t> end = ParseInt(second);
+  if (colon == text.npos || !begin || (!end && !second.empty())) {
+    return absl::InvalidArgumentError(
+        StrCat("--steps '", text, "' is not A:B, such as 10:20, 10: or :20"));
+  }
+  v1::StepRange range;
+  range.set_begin(*begin);
+  if (end) range.set_end(*end);
+  return range;
+}
 
 absl::Status Plan(Client& /*client*/, const Arguments& arguments) {
   MUSTER_ASSIGN_OR_RETURN(const Layout layout, ToAbsl(Layout::Create(arguments.layout)));

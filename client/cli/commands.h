@@ -29,7 +29,18 @@ struct Arguments {
   std::optional<std::string> config;
   bool nvtx = false;
   bool cuda_profiler = false;
+  bool check = false;
+  bool hosts_only = false;
+  bool saved = false;
+  std::string layer;
 };
+
+// A flag may be repeated, and each may hold a list. Protobuf takes only valid UTF-8.
+std::string Joined(const std::vector<std::string>& values);
+absl::StatusOr<v1::StepRange> ParseStepRange(std::string_view text);
+
+// For --check, once the answer has been printed.
+inline absl::Status Unhealthy() { return absl::OutOfRangeError("the job is not healthy"); }
 
 using Command = absl::Status (*)(client::Client&, const Arguments&);
 
@@ -45,6 +56,10 @@ absl::Status ProfileReset(client::Client& client, const Arguments& arguments);
 absl::Status Timings(client::Client& client, const Arguments& arguments);
 absl::Status Steps(client::Client& client, const Arguments& arguments);
 absl::Status Events(client::Client& client, const Arguments& arguments);
+absl::Status Why(client::Client& client, const Arguments& arguments);
+absl::Status Stacks(client::Client& client, const Arguments& arguments);
+absl::Status Stragglers(client::Client& client, const Arguments& arguments);
+absl::Status Experts(client::Client& client, const Arguments& arguments);
 absl::Status Stop(client::Client& client, const Arguments& arguments);
 
 }  // namespace muster::cli

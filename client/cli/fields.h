@@ -15,7 +15,7 @@ inline std::string LastWord(const std::string& name) {
 }
 inline std::string NameOf(v1::JobState state) { return LastWord(v1::JobState_Name(state)); }
 inline std::string NameOf(v1::RankState state) { return LastWord(v1::RankState_Name(state)); }
-
+inline std::string NameOf(v1::Verdict verdict) { return LastWord(v1::Verdict_Name(verdict)); }
 inline std::string NameOf(v1::EventKind kind) { return LastWord(v1::EventKind_Name(kind)); }
 inline absl::Time TimeOf(const v1::Event& event) {
   return absl::FromUnixSeconds(event.time().seconds()) + absl::Nanoseconds(event.time().nanos());

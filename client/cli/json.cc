@@ -2,24 +2,11 @@
 
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_replace.h>
-#include <nlohmann/json.hpp>
+
+#include "client/cli/json_line.h"
 
 namespace muster::cli {
 namespace {
-
-using Json = nlohmann::ordered_json;  // It writes NaN and infinity as null.
-
-template <typename T>
-Json IfKnown(bool known, const T& value) {
-  return known ? Json(value) : Json();
-}
-
-Json UnlessEmpty(const std::string& text) { return IfKnown(!text.empty(), text); }
-
-// In ASCII, since JSON itself would let C1 and bidirectional controls through to a terminal.
-std::string Line(const Json& json) {
-  return json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
-}
 
 Json Row(const v1::Layout& layout) {
   return {{"world", layout.world()}, {"tp", layout.tp()},   {"cp", layout.cp()},

@@ -25,6 +25,7 @@ class Cli {
     AddExec();
     AddQueries();
     AddProfile();
+    AddDiagnosis();
     AddSelftest();
     AddCredentials();
     Add(app_, "stop", "End the job", Stop);
@@ -50,7 +51,8 @@ class Cli {
     }
     client::Client client(JobFolder(arguments_.job.folder),
                           absl::Seconds(arguments_.job.timeout_seconds));
-    return ReportOutcome(kProgram, command_(client, arguments_));
+    const absl::Status outcome = command_(client, arguments_);
+    return outcome == Unhealthy() ? kExitUnhealthy : ReportOutcome(kProgram, outcome);
   }
 
  private:
@@ -134,7 +136,8 @@ class Cli {
         "With no layout, all ranks are one ep group. For several hosts, run it on each.\n"
         "Examples:\n  muster selftest\n"
         "  srun -N 4 muster selftest --world 32 --tp 2 --ep 16 --listen 0.0.0.0:0");
-    Remove(*selftest_.daemon_flags, {"--max-restarts", "--fresh", "--profile-config", "--profile"});
+    Remove(*selftest_.daemon_flags,
+           {"--max-restarts", "--stall-after", "--fresh", "--profile-config", "--profile"});
     Remove(*selftest_.agent_flags, {"--data", "--steps", "--log-dir", "--observe", "--step-on"});
     selftest_.app->add_option("--engine", engine_, "The engine of dispatch and combine [muster]")
         ->transform(CLI::IsMember({"muster", "nccl_ep"}, CLI::ignore_case));
@@ -188,6 +191,24 @@ class Cli {
         Output::kRows)
         .add_option("--last", arguments_.last, "Only the latest N [all]")
         ->check(Positive());
+  }
+
+  void AddDiagnosis() {
+    CLI::App& why = Add(app_, "why", "Say why the job is not advancing, or first failed", Why,
+                        Output::kWatchable);
+    why.add_flag("--check", arguments_.check, "Exit with 3 unless the job is healthy");
+    why.add_flag("--hosts", arguments_.hosts_only, "Print only the culprits' hosts, one to a line")
+        ->excludes("--json");
+    CLI::App& stacks =
+        Add(app_, "stacks", "Show the ranks' Python stacks, equal ones merged", Stacks);
+    AddWhere(stacks);
+    stacks.add_flag("--saved", arguments_.saved, "Show those that --stall-after has saved");
+    Add(app_, "stragglers", "Find the ranks that make the others wait", Stragglers,
+        Output::kWatchable);
+    Add(app_, "experts", "Show the load on the experts, and a better placement", Experts,
+        Output::kWatchable)
+        .add_option("--layer", arguments_.layer, "Show each expert of this layer")
+        ->type_name("NAME");
   }
 
   void AddProfile() {

@@ -17,23 +17,6 @@ constexpr Table::Align kLeft = Table::Align::kLeft;
 constexpr int kMaxDrawnRanks = 64;
 constexpr int kMaxDrawnGroups = 8;
 
-std::string Field(std::string_view name, const std::string& value) {
-  return absl::StrFormat("%-12s%s\n", std::string(name), Printable(value));
-}
-
-std::string FormatBytes(uint64_t bytes) {
-  constexpr const char* kUnits[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
-  const auto power = static_cast<int>(std::bit_width(bytes | 1) - 1) / 10;
-  return absl::StrFormat("%.*f %s", power == 0 ? 0 : 1,
-                         std::ldexp(static_cast<double>(bytes), -10 * power), kUnits[power]);
-}
-
-std::string FormatTime(const google::protobuf::Duration& duration) {
-  const double us = Microseconds(duration);
-  if (us < 1e3) return absl::StrFormat("%.1f us", us);
-  return us < 1e6 ? absl::StrFormat("%.2f ms", us / 1e3) : absl::StrFormat("%.2f s", us / 1e6);
-}
-
 std::string FormatIf(bool known, double value, int decimals) {
   return known ? absl::StrFormat("%.*f", decimals, value) : "-";
 }
@@ -108,6 +91,23 @@ std::string DrawGroups(const google::protobuf::RepeatedPtrField<v1::Group>& grou
 }
 
 }  // namespace
+
+std::string Field(std::string_view name, const std::string& value) {
+  return absl::StrFormat("%-12s%s\n", std::string(name), Printable(value));
+}
+
+std::string FormatBytes(uint64_t bytes) {
+  constexpr const char* kUnits[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+  const auto power = static_cast<int>(std::bit_width(bytes | 1) - 1) / 10;
+  return absl::StrFormat("%.*f %s", power == 0 ? 0 : 1,
+                         std::ldexp(static_cast<double>(bytes), -10 * power), kUnits[power]);
+}
+
+std::string FormatTime(const google::protobuf::Duration& duration) {
+  const double us = Microseconds(duration);
+  if (us < 1e3) return absl::StrFormat("%.1f us", us);
+  return us < 1e6 ? absl::StrFormat("%.2f ms", us / 1e3) : absl::StrFormat("%.2f s", us / 1e6);
+}
 
 std::string DescribeRanks(absl::Span<const int> ranks) {
   return StrCat(ranks.size() == 1 ? "rank " : "ranks ", FormatRanks(ranks));

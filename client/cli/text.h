@@ -19,6 +19,10 @@ std::string ToText(const v1::ListStepsResponse& steps);
 std::string ToText(const v1::ListEventsResponse& events);
 std::string ToText(const v1::StopResponse& stopped);
 
+// A line with its heading.
+std::string Field(std::string_view name, const std::string& value);
+std::string FormatBytes(uint64_t bytes);
+std::string FormatTime(const google::protobuf::Duration& duration);
 // "rank 3", or "ranks 0-3, 8".
 std::string DescribeRanks(absl::Span<const int> ranks);
 

@@ -11,9 +11,10 @@ namespace muster::server {
 namespace {
 
 bool Allows(Role role, std::string_view method) {
-  constexpr std::string_view kQuestions[] = {"GetStatus",   "ListRanks",    "GetRank",
-                                             "GetTopology", "GetProfiling", "GetTimings",
-                                             "ListSteps",   "ListEvents"};
+  constexpr std::string_view kQuestions[] = {
+      "GetStatus",     "ListRanks",  "GetRank",      "GetTopology",   "GetProfiling", "GetTimings",
+      "ListSteps",     "ListEvents", "GetDiagnosis", "RequestStacks", "GetStacks",    "SampleSteps",
+      "GetStragglers", "GetExperts", "ListRecords",  "ListFacts"};
   constexpr std::string_view kJobService = "/muster.v1.JobService/";
   if (role == Role::kOperator || method.starts_with("/grpc.health.v1.Health/")) return true;
   const std::string_view asked =

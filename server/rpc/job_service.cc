@@ -140,6 +140,50 @@ class JobService final : public v1::JobService::CallbackService {
     return new PieceWriter(context, Ask(*context, server::ListEvents, *request), unread_);
   }
 
+  Unary* GetDiagnosis(Context* context, const v1::GetDiagnosisRequest* request,
+                      v1::GetDiagnosisResponse* response) override {
+    return Reply(context, Ask(*context, server::GetDiagnosis, *request), *response);
+  }
+
+  Streamed<v1::GetStacksResponse>* GetStacks(Context* context,
+                                             const v1::GetStacksRequest* request) override {
+    return new PieceWriter(context, Ask(*context, server::GetStacks, *request), unread_);
+  }
+
+  Streamed<v1::GetStragglersResponse>* GetStragglers(
+      Context* context, const v1::GetStragglersRequest* request) override {
+    return new PieceWriter(context, Ask(*context, server::GetStragglers, *request), unread_);
+  }
+
+  Streamed<v1::GetExpertsResponse>* GetExperts(Context* context,
+                                               const v1::GetExpertsRequest* request) override {
+    return new PieceWriter(context, Ask(*context, server::GetExperts, *request), unread_);
+  }
+
+  Streamed<v1::ListRecordsResponse>* ListRecords(Context* context,
+                                                 const v1::ListRecordsRequest* request) override {
+    return new PieceWriter(context, Ask(*context, server::ListRecords, *request), unread_);
+  }
+
+  Streamed<v1::ListFactsResponse>* ListFacts(Context* context,
+                                             const v1::ListFactsRequest* request) override {
+    return new PieceWriter(context, Ask(*context, server::ListFacts, *request), unread_);
+  }
+
+  Unary* RequestStacks(Context* context, const v1::RequestStacksRequest* request,
+                       v1::RequestStacksResponse* response) override {
+    return Change(context, "", [&](Job& job, absl::Time now) {
+      MUSTER_ASSIGN_OR_RETURN(const uint64_t number, job.RequestStacks(request->where(), now));
+      response->set_request(number);
+      return absl::OkStatus();
+    });
+  }
+
+  Unary* SampleSteps(Context* context, const v1::SampleStepsRequest* /*request*/,
+                     v1::SampleStepsResponse* /*response*/) override {
+    return Change(context, "", [](Job& job, absl::Time now) { return job.SampleSteps(now); });
+  }
+
   Unary* SetProfiling(Context* context, const v1::SetProfilingRequest* request,
                       v1::SetProfilingResponse* response) override {
     return Change(context, request->job_id(), [&](Job& job, absl::Time now) {

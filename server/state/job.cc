@@ -44,6 +44,10 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Resume(const Records& records, absl::T
   MUSTER_RETURN_IF_ERROR(job->steps_.Load(records));
   MUSTER_RETURN_IF_ERROR(job->made_groups_.Load(records, job->roster_.layout()));
   MUSTER_RETURN_IF_ERROR(job->events_.Load(records));
+  MUSTER_RETURN_IF_ERROR(job->expert_loads_.Load(records));
+  MUSTER_RETURN_IF_ERROR(job->stall_watch_.Load(records));
+  MUSTER_RETURN_IF_ERROR(job->sampler_.Load(records));
+  job->facts_.Load(records);
   job->rendezvous_.Load(records);
   return job;
 }
@@ -126,10 +130,15 @@ void Job::Take(const AgentId& agent, const v1::Report& report, absl::Time now) {
     for (const v1::MadeGroup& group : report.batch().groups()) {
       made_groups_.Add(group, roster_.layout());
     }
-    if (!timings_.Add(report.batch())) {
+    expert_loads_.Add(report.batch(), roster_);
+    stacks_.Add(report.batch());
+    sampler_.Add(report.batch());
+    if (!timings_.Add(report.batch(), report.generation(), host.clock_offset + date_offset_)) {
       Warn("there is no room for more timings; `muster profile reset` makes some");
     }
   }
+  if (report.has_facts()) facts_.Set(host.name(), report.facts());
+  stall_watch_.OnReport(host, roster_);
   if (report.has_batch()) MessageTo(agent).set_stored_batch(host.saved.last_batch());
   if (eventful) NoticeFailure(host, now);
   // Its agent sends no more timings until this is stored, and a change may be waiting for those.
@@ -170,6 +179,7 @@ absl::Status Job::ResetTimings(const v1::Caller& caller) {
   MUSTER_RETURN_IF_ERROR(CheckNotEnded());
   if (IsRepeated(caller)) return absl::OkStatus();
   timings_.Clear();
+  expert_loads_.Clear();
   NoteChange("the timings are cleared", caller);
   return absl::OkStatus();
 }
@@ -184,6 +194,8 @@ Job::Effects Job::Advance(absl::Time now, absl::Time date) {
   CallInSpares(now);
   if (lifecycle_.Advance(roster_, now)) BeginGeneration();
   NoteLifecycle();
+  WatchForStalls(now);
+  date_offset_ = date - now;
 
   Changes& changes = effects_.changes;
   roster_.Save(changes);
@@ -192,6 +204,10 @@ Job::Effects Job::Advance(absl::Time now, absl::Time date) {
   timings_.Save(changes);
   steps_.Save(changes);
   made_groups_.Save(changes);
+  expert_loads_.Save(changes);
+  facts_.Save(changes);
+  stall_watch_.Save(changes);
+  sampler_.Save(changes);
   for (v1::Event& event : effects_.events) {
     const google::protobuf::Duration since_epoch = ToProto(date - absl::UnixEpoch());
     event.mutable_time()->set_seconds(since_epoch.seconds());
@@ -207,7 +223,8 @@ Job::Effects Job::Advance(absl::Time now, absl::Time date) {
 // Silence counts only from the start of the restart. Until then the host may well be training, or
 // it was the daemon that was cut off.
 void Job::CallInSpares(absl::Time now) {
-  const bool is_restarting = lifecycle_.record().order() == v1::ORDER_HALT && !lifecycle_.is_ending();
+  const bool is_restarting =
+      lifecycle_.record().order() == v1::ORDER_HALT && !lifecycle_.is_ending();
   restarting_since_ = is_restarting ? std::min(restarting_since_, now) : absl::InfiniteFuture();
   if (now - restarting_since_ < roster_.patience()) return;
   for (const Host* host : roster_.HostsInOrder()) {
@@ -225,6 +242,9 @@ void Job::BeginGeneration() {
   rendezvous_.Clear();
   profiling_.BeginGeneration();
   made_groups_.Clear();
+  stall_watch_.BeginGeneration();
+  sampler_.Clear();
+  stacks_ = {};
   // Each generation finds its own layout, and starts from the same.
   if (lifecycle_.record().layout_generation() > 0) UseStatedLayout(roster_.world());
 }

@@ -2,7 +2,11 @@
 
 #include <memory>
 
+#include "server/diagnosis/sampler.h"
+#include "server/diagnosis/stall_watch.h"
 #include "server/state/event_log.h"
+#include "server/state/expert_loads.h"
+#include "server/state/host_facts.h"
 #include "server/state/lifecycle.h"
 #include "server/state/made_groups.h"
 #include "server/state/profiling.h"
@@ -43,11 +47,14 @@ class Job {
                                                         const v1::Caller& caller = {});
   absl::Status ResetTimings(const v1::Caller& caller = {});
   void Stop(const v1::Caller& caller = {});
+  absl::StatusOr<uint64_t> RequestStacks(std::string_view where, absl::Time now);
+  absl::Status SampleSteps(absl::Time now);
+  void set_stall_after(absl::Duration limit) { stall_watch_.set_stall_after(limit); }
 
   // Whether somebody is waiting on what Advance would return. If not, calling it can be put off.
   bool is_urgent() const { return urgent_; }
   // Draws the conclusions from the events so far. Call it several times a second. `date`
-  // goes on the events, and nothing else depends on it.
+  // goes on the events and the timings, and no decision depends on it.
   Effects Advance(absl::Time now, absl::Time date = absl::UnixEpoch());
 
   const Lifecycle& lifecycle() const { return lifecycle_; }
@@ -58,6 +65,11 @@ class Job {
   const Spares& spares() const { return spares_; }
   const EventLog& events() const { return events_; }
   const MadeGroups& made_groups() const { return made_groups_; }
+  const ExpertLoads& expert_loads() const { return expert_loads_; }
+  const HostFacts& facts() const { return facts_; }
+  const StackStore& stacks() const { return stacks_; }
+  const StallWatch& stall_watch() const { return stall_watch_; }
+  v1::GetStragglersResponse Stragglers(bool every_rank) const;
 
  private:
   Job(const record::Job& record, const std::optional<Layout>& layout)
@@ -83,6 +95,10 @@ class Job {
   void NoteChange(const std::string& change, const v1::Caller& caller);
   v1::DaemonMessage& MessageTo(const AgentId& agent);
 
+  // In job_diagnosis.cc.
+  bool IsTimingEverything() const;
+  void WatchForStalls(absl::Time now);
+
   // In job_directives.cc.
   void SendDirectives();
   v1::Directive DirectiveForSpares() const;
@@ -106,8 +122,14 @@ class Job {
   StepLog steps_;
   MadeGroups made_groups_;
   EventLog events_;
+  ExpertLoads expert_loads_;
+  HostFacts facts_;
+  StackStore stacks_;
+  StallWatch stall_watch_;
+  Sampler sampler_;
 
   record::Job saved_record_;
+  absl::Duration date_offset_;  // The date less the time.
   absl::Time restarting_since_ = absl::InfiniteFuture();
   std::map<AgentId, absl::Time> rivals_since_;
   std::set<AgentId> needs_directive_;

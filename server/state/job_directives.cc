@@ -61,7 +61,13 @@ v1::Directive Job::DirectiveFor(const Host& host) const {
   *directive.mutable_selection() = profiling_.scheduled();
   for (int local_rank = 0; local_rank < host.num_workers(); ++local_rank) {
     directive.add_selected(profiling_.Selects(roster_, host.RankAt(local_rank)));
+    if (const uint64_t request = stacks_.RequestOf(host.RankAt(local_rank)); request != 0) {
+      directive.mutable_stack_requests()->Resize(local_rank, 0);
+      directive.add_stack_requests(request);
+    }
   }
+  directive.set_wants_lanes(stall_watch_.wants_lanes());
+  if (sampler_.is_sampling()) *directive.mutable_sample() = sampler_.sample();
   if (num_selected_ > 0) {
     *directive.mutable_timing_interval() =
         ToProto(absl::Seconds(num_selected_) / kRanksTimedPerSecond);

@@ -1,11 +1,12 @@
 #include "server/state/queries.h"
 
+#include "server/diagnosis/verdict.h"
 #include "server/state/timing_table.h"
 
 namespace muster::server {
 namespace {
 
-v1::Rank DescribeRank(const Roster& roster, int rank, absl::Time now) {
+v1::Rank RowOf(const Roster& roster, int rank, absl::Time now) {
   const Layout& layout = roster.layout();
   v1::Rank row;
   row.set_rank(rank);
@@ -101,7 +102,7 @@ absl::StatusOr<v1::ListRanksResponse> ListRanks(const Job& job, const v1::ListRa
   v1::ListRanksResponse response;
   response.set_generation(job.lifecycle().record().generation());
   for (int rank = 0; rank < roster.world(); ++rank) {
-    if (roster.Matches(filter, rank)) *response.add_ranks() = DescribeRank(roster, rank, now);
+    if (roster.Matches(filter, rank)) *response.add_ranks() = RowOf(roster, rank, now);
   }
   return response;
 }
@@ -112,7 +113,7 @@ absl::StatusOr<v1::GetRankResponse> GetRank(const Job& job, const v1::GetRankReq
   const Layout& layout = job.roster().layout();
   MUSTER_RETURN_IF_ERROR(ToAbsl(layout.CheckRank(request.rank())));
   v1::GetRankResponse response;
-  *response.mutable_rank() = DescribeRank(job.roster(), request.rank(), now);
+  *response.mutable_rank() = RowOf(job.roster(), request.rank(), now);
   for (const std::string_view name : kStandardGroups) {
     *response.add_groups() = ToProto(name, layout.Members(*GroupAxes::Parse(name), request.rank()));
   }
@@ -190,6 +191,75 @@ absl::StatusOr<v1::ListEventsResponse> ListEvents(const Job& job,
                                                   absl::Time /*now*/) {
   MUSTER_RETURN_IF_ERROR(CheckLast(request.last()));
   return job.events().List(request.last());
+}
+
+absl::StatusOr<v1::GetDiagnosisResponse> GetDiagnosis(const Job& job,
+                                                      const v1::GetDiagnosisRequest& /*request*/,
+                                                      absl::Time now) {
+  v1::GetDiagnosisResponse response;
+  const StallWatch& watch = job.stall_watch();
+  *response.mutable_diagnosis() = Diagnose(job.lifecycle(), job.roster(), watch.stall_after(), now);
+  if (watch.saved().has_diagnosis()) *response.mutable_saved() = watch.saved().diagnosis();
+  return response;
+}
+
+absl::StatusOr<v1::GetStacksResponse> GetStacks(const Job& job, const v1::GetStacksRequest& request,
+                                                absl::Time now) {
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<int> ranks, job.roster().RanksWhere(request.where()));
+  if (request.request() != 0)
+    return job.stacks().Merge(request.request(), ranks, job.roster(), now);
+  if (!job.stall_watch().saved().has_stacks()) {
+    return absl::NotFoundError("no stacks were saved; the daemon does that with --stall-after");
+  }
+  v1::GetStacksResponse response;
+  response.set_settled(true);
+  const v1::GetStacksResponse& saved = job.stall_watch().saved().stacks();
+  const auto wanted = [&](int rank) { return std::ranges::binary_search(ranks, rank); };
+  for (const int rank : saved.missing()) {
+    if (wanted(rank)) response.add_missing(rank);
+  }
+  for (const v1::Stack& stack : saved.stacks()) {
+    if (std::ranges::none_of(stack.ranks(), wanted)) continue;
+    v1::Stack& copy = *response.add_stacks() = stack;
+    copy.clear_ranks();
+    for (const int rank : stack.ranks()) {
+      if (wanted(rank)) copy.add_ranks(rank);
+    }
+  }
+  return response;
+}
+
+absl::StatusOr<v1::GetStragglersResponse> GetStragglers(const Job& job,
+                                                        const v1::GetStragglersRequest& request,
+                                                        absl::Time /*now*/) {
+  return job.Stragglers(request.every_rank());
+}
+
+absl::StatusOr<v1::GetExpertsResponse> GetExperts(const Job& job,
+                                                  const v1::GetExpertsRequest& request,
+                                                  absl::Time /*now*/) {
+  return job.expert_loads().Describe(request, job.roster());
+}
+
+absl::StatusOr<v1::ListRecordsResponse> ListRecords(const Job& job,
+                                                    const v1::ListRecordsRequest& request,
+                                                    absl::Time /*now*/) {
+  const v1::StepRange& steps = request.steps();
+  MUSTER_RETURN_IF_ERROR(CheckSteps(steps));
+  MUSTER_ASSIGN_OR_RETURN(const RankFilter filter, job.roster().ParseFilter(request.where()));
+  v1::ListRecordsResponse response;
+  job.timings().CopyInSteps(
+      steps.begin(), steps.has_end() ? steps.end() : INT64_MAX,
+      [&](int rank) { return job.roster().Matches(filter, rank); }, response);
+  const int64_t complete_from = job.timings().totals().series_complete_from_step();
+  if (steps.begin() < complete_from) response.set_complete_from_step(complete_from);
+  return response;
+}
+
+absl::StatusOr<v1::ListFactsResponse> ListFacts(const Job& job,
+                                                const v1::ListFactsRequest& /*request*/,
+                                                absl::Time /*now*/) {
+  return job.facts().List();
 }
 
 }  // namespace muster::server

@@ -29,4 +29,21 @@ absl::StatusOr<v1::ListEventsResponse> ListEvents(const Job& job,
                                                   const v1::ListEventsRequest& request,
                                                   absl::Time now);
 
+absl::StatusOr<v1::GetDiagnosisResponse> GetDiagnosis(const Job& job,
+                                                      const v1::GetDiagnosisRequest& request,
+                                                      absl::Time now);
+absl::StatusOr<v1::GetStacksResponse> GetStacks(const Job& job, const v1::GetStacksRequest& request,
+                                                absl::Time now);
+absl::StatusOr<v1::GetStragglersResponse> GetStragglers(const Job& job,
+                                                        const v1::GetStragglersRequest& request,
+                                                        absl::Time now);
+absl::StatusOr<v1::GetExpertsResponse> GetExperts(const Job& job,
+                                                  const v1::GetExpertsRequest& request,
+                                                  absl::Time now);
+absl::StatusOr<v1::ListRecordsResponse> ListRecords(const Job& job,
+                                                    const v1::ListRecordsRequest& request,
+                                                    absl::Time now);
+absl::StatusOr<v1::ListFactsResponse> ListFacts(const Job& job, const v1::ListFactsRequest& request,
+                                                absl::Time now);
+
 }  // namespace muster::server

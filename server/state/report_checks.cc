@@ -74,10 +74,13 @@ absl::Status CheckHello(const v1::Hello& hello) {
 absl::Status CheckReport(const v1::Report& report, absl::FunctionRef<bool(int)> may_speak_for) {
   if (report.has_guests()) MUSTER_RETURN_IF_ERROR(CheckGuests(report));
   Findings findings;
+  findings.Expect(report.facts().ByteSizeLong() <= kMaxFactBytes, "its facts are over 16 KiB");
   findings.Fits(report.launcher().failure(), kMaxSentenceBytes);
   for (const v1::WorkerStatus& worker : report.workers()) {
     findings.Fits(worker.ending(), kMaxSentenceBytes);
     findings.Fits(worker.last_op().op());
+    findings.Fits(worker.declared_phase(), kMaxNameBytes);
+    findings.Fits(worker.lanes(), kMaxLaneBytes);
   }
 
   constexpr char kForeign[] = "it has timings of another host's ranks";
@@ -88,12 +91,18 @@ absl::Status CheckReport(const v1::Report& report, absl::FunctionRef<bool(int)> 
     findings.Expect(may_speak_for(sum.rank()), kForeign);
     findings.Fits(sum.op());
   }
-  for (const v1::TimingSeries& series : batch.series()) {
-    findings.Expect(may_speak_for(series.rank()), kForeign);
-    findings.Fits(series.op());
-    findings.Expect(series.bytes_size() == series.steps_size() &&
-                        series.durations_ns_size() == series.steps_size(),
-                    "the lists of a series differ in length");
+  for (const auto& [rank, request] : batch.stacks_answered()) {
+    findings.Expect(may_speak_for(rank), kForeign);
+  }
+  for (const auto* list : {&batch.series(), &batch.samples()}) {
+    for (const v1::TimingSeries& series : *list) {
+      findings.Expect(may_speak_for(series.rank()), kForeign);
+      findings.Fits(series.op());
+      for (const int size : {series.bytes_size(), series.durations_ns_size(),
+                             series.begins_ns_size(), series.sequences_size()}) {
+        findings.Expect(size == series.steps_size(), "the lists of a series differ in length");
+      }
+    }
   }
   return findings.status();
 }

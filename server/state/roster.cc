@@ -145,6 +145,7 @@ absl::StatusOr<Roster::Admission> Roster::AdmitHostOfGuests(const v1::Hello& hel
   host.saved.set_agent_id(hello.agent_id());
   host.saved.clear_launch();
   host.saved.clear_last_batch();
+  host.clock_offset = absl::InfiniteDuration();
   host.connected = true;
   host.last_heard = now;
   by_agent_[host.agent()] = &host;
@@ -220,6 +221,9 @@ void Roster::Disconnect(const AgentId& agent) {
 
 bool Roster::Record(const AgentId& agent, const v1::Report& report, absl::Time now) {
   Host& host = *by_agent_.at(agent);
+  constexpr double kMostDrift = 1e-4;
+  host.clock_offset = std::min(host.clock_offset + kMostDrift * (now - host.last_heard),
+                               now - absl::FromUnixNanos(report.clock_ns()));
   host.last_heard = now;
   if (!complete() && !has_guests_) return false;
 
@@ -309,6 +313,15 @@ absl::StatusOr<RankFilter> Roster::ParseFilter(std::string_view where) const {
   for (const auto& [name, host] : hosts_) unknown.erase(ToLower(name));
   if (unknown.empty()) return filter;
   return absl::InvalidArgumentError(StrCat("the job has no host '", *unknown.begin(), "'"));
+}
+
+absl::StatusOr<std::vector<int>> Roster::RanksWhere(std::string_view where) const {
+  MUSTER_ASSIGN_OR_RETURN(const RankFilter filter, ParseFilter(where));
+  std::vector<int> ranks;
+  for (int rank = 0; rank < world(); ++rank) {
+    if (Matches(filter, rank)) ranks.push_back(rank);
+  }
+  return ranks;
 }
 
 bool Roster::Matches(const RankFilter& filter, int rank) const {

@@ -46,6 +46,8 @@ struct Host {
   int index = 0;  // In rank order.
   bool connected = false;
   absl::Time last_heard;
+  // The daemon's clock less the host's, too large by the least delay between them.
+  absl::Duration clock_offset = absl::InfiniteDuration();
 };
 
 // Which hosts are in the job, which ranks they have, and what they last reported.
@@ -107,6 +109,7 @@ class Roster {
 
   // Also checks that the hosts in the filter exist.
   absl::StatusOr<RankFilter> ParseFilter(std::string_view where) const;
+  absl::StatusOr<std::vector<int>> RanksWhere(std::string_view where) const;
   bool Matches(const RankFilter& filter, int rank) const;
   const std::vector<std::string>& warnings() const { return warnings_; }
 

@@ -28,7 +28,7 @@ void TimingStore::Save(Changes& changes) {
   if (std::exchange(totals_unsaved_, false)) changes.Put(kTotalsKind, "", totals_);
 }
 
-bool TimingStore::Add(const v1::Batch& batch) {
+bool TimingStore::Add(const v1::Batch& batch, int64_t generation, absl::Duration clock_offset) {
   const auto refused = sums_.Add({batch.sums().pointer_begin(), batch.sums().pointer_end()});
   for (const v1::TimingSum* sum : refused) {
     AddDropped(sum->rank(), FromProto(sum->durations()).count());
@@ -39,6 +39,8 @@ bool TimingStore::Add(const v1::Batch& batch) {
 
   record::TimingChunk chunk;
   *chunk.mutable_series() = batch.series();
+  chunk.set_generation(generation);
+  chunk.set_clock_offset_ns(absl::ToInt64Nanoseconds(clock_offset));
   const int64_t number = chunks_.empty() ? 0 : chunks_.rbegin()->first + 1;
   unsaved_.Put(kChunkKind, std::to_string(number), chunk);
   AddChunk(number, std::move(chunk));
@@ -67,6 +69,40 @@ void TimingStore::ForEachInSteps(int64_t begin, int64_t end, RankPredicate wante
       }
     }
   }
+}
+
+void TimingStore::CopyInSteps(int64_t begin, int64_t end, RankPredicate wanted,
+                              v1::ListRecordsResponse& out) const {
+  for (const auto& [number, chunk] : chunks_) {
+    for (const v1::TimingSeries& series : chunk.series()) {
+      v1::TimingSeries* copy = nullptr;
+      for (int i = 0; i < series.begins_ns_size(); ++i) {
+        if (series.steps(i) < begin || series.steps(i) >= end) continue;
+        if (copy == nullptr && !wanted(series.rank())) break;
+        if (copy == nullptr) {
+          copy = out.add_series();
+          copy->set_rank(series.rank());
+          copy->set_lane(series.lane());
+          *copy->mutable_op() = series.op();
+        }
+        copy->add_steps(series.steps(i));
+        copy->add_bytes(series.bytes(i));
+        copy->add_durations_ns(series.durations_ns(i));
+        copy->add_sequences(series.sequences(i));
+        copy->add_begins_ns(absl::ToInt64Nanoseconds(absl::Nanoseconds(series.begins_ns(i)) +
+                                                     absl::Nanoseconds(chunk.clock_offset_ns())));
+      }
+    }
+  }
+}
+
+std::vector<const v1::TimingSeries*> TimingStore::RecordsOf(int64_t generation) const {
+  std::vector<const v1::TimingSeries*> all;
+  for (const auto& [number, chunk] : chunks_) {
+    if (chunk.generation() != generation) continue;
+    all.insert(all.end(), chunk.series().pointer_begin(), chunk.series().pointer_end());
+  }
+  return all;
 }
 
 void TimingStore::AddChunk(int64_t number, record::TimingChunk chunk) {

@@ -14,12 +14,16 @@ class TimingStore {
   void Save(Changes& changes);
 
   // Returns whether there was room for all its sums. Those that had none count as dropped.
-  bool Add(const v1::Batch& batch);
+  bool Add(const v1::Batch& batch, int64_t generation, absl::Duration clock_offset);
   void Clear();
 
   const TimingSums& sums() const { return sums_; }
   // The single timings of steps in [begin, end), summed by rank and kind.
   void ForEachInSteps(int64_t begin, int64_t end, RankPredicate wanted, TimingVisitor visit) const;
+  // Copies of the same, with their times by the daemon's clock.
+  void CopyInSteps(int64_t begin, int64_t end, RankPredicate wanted,
+                   v1::ListRecordsResponse& out) const;
+  std::vector<const v1::TimingSeries*> RecordsOf(int64_t generation) const;
   const record::TimingTotals& totals() const { return totals_; }
 
  private:

@@ -84,7 +84,12 @@ absl::Status CheckRequest(const v1::GetTimingsRequest& request) {
       return absl::InvalidArgumentError(StrCat("timings cannot be split by key ", by));
     }
   }
-  const v1::StepRange& steps = request.steps();
+  return CheckSteps(request.steps());
+}
+
+}  // namespace
+
+absl::Status CheckSteps(const v1::StepRange& steps) {
   if (steps.begin() < 0 || (steps.has_end() && steps.end() < steps.begin())) {
     return absl::InvalidArgumentError(StrCat("the steps ", steps.begin(), ":",
                                              steps.has_end() ? StrCat(steps.end()) : "",
@@ -92,8 +97,6 @@ absl::Status CheckRequest(const v1::GetTimingsRequest& request) {
   }
   return absl::OkStatus();
 }
-
-}  // namespace
 
 absl::StatusOr<v1::GetTimingsResponse> TabulateTimings(const TimingStore& store,
                                                        const Roster& roster,

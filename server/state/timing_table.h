@@ -5,6 +5,8 @@
 
 namespace muster::server {
 
+absl::Status CheckSteps(const v1::StepRange& steps);
+
 // Merges the stored timings into the rows that a request asks for.
 absl::StatusOr<v1::GetTimingsResponse> TabulateTimings(const TimingStore& store,
                                                        const Roster& roster,

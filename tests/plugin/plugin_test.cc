@@ -90,8 +90,9 @@ class Plugin : public testing::Test {
     Observer& observer = *Observer::Current();
     const OpIdentity identity = {internal::Recorder::IdOf(Op::kAllToAll), 0,
                                  observer.recorder().Intern("ep"), 4};
-    ASSERT_TRUE(observer.recorder().Note(identity, 1, 77, false));
-    nccl::op_in_hand = observer.device_times().Begin({identity, 0, 77}, stopwatch);
+    const auto record = observer.recorder().Note(identity, nullptr, 77, false);
+    ASSERT_TRUE(record);
+    nccl::op_in_hand = observer.device_times().Begin(record.value_or(TimingRecord{}), stopwatch);
     observer.mask().Raise(stopwatch);
     call();
     observer.mask().Lower(stopwatch);

@@ -19,8 +19,9 @@ std::string RefusalOf(server::Rendezvous& store, const std::string& key,
 TEST(Limits, KeysAndThoseWhoWaitForThemAreCounted) {
   server::Rendezvous store;
   ASSERT_EQ(RefusalOf(store, "first", "value"), "");
-  for (int i = 1; i < kMaxKeysOfSmallJob; ++i)
+  for (int i = 1; i < kMaxKeysOfSmallJob; ++i) {
     ASSERT_EQ(RefusalOf(store, std::to_string(i), {}), "");
+  }
   EXPECT_THAT(RefusalOf(store, "other", ""), Mentions("65536 keys"));
   EXPECT_THAT(RefusalOf(store, "other", {}), Mentions("65536 keys"));
   EXPECT_EQ(RefusalOf(store, "first", {}), "");

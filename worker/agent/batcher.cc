@@ -12,7 +12,7 @@ constexpr size_t kMaxGroupMembers = 1 << 22;
 
 // A batch takes more of each kind until it has this much of it, which keeps it far below gRPC's 4
 // MB.
-constexpr size_t kBytesPerKind = size_t{512} * 1024;
+constexpr size_t kBytesPerKind = size_t{256} * 1024;
 
 }  // namespace
 
@@ -37,6 +37,15 @@ void Batcher::TrimSingles() {
     const int64_t lost_step = std::min(singles_.front().record.step, INT64_MAX - 1);
     singles_complete_from_step_ = std::max(singles_complete_from_step_, lost_step + 1);
   }
+}
+
+void Batcher::AddSample(int rank, const v1::Op& op, const TimingRecord& record) {
+  const uint32_t index = IndexOf(op);
+  if (index != kMaxOps && samples_.size() < kMaxSingles) samples_.push_back({rank, index, record});
+}
+
+void Batcher::AddStacks(int rank, uint64_t request, std::vector<v1::Stack> threads) {
+  stacks_[rank] = {request, std::move(threads)};
 }
 
 void Batcher::AddDropped(int rank, uint64_t count) {
@@ -74,8 +83,11 @@ std::optional<v1::Batch> Batcher::Next() {
       (*batch.mutable_dropped())[rank] = count;
     }
     MoveSums(batch);
-    MoveSingles(batch);
+    batch.set_series_complete_from_step(std::exchange(singles_complete_from_step_, 0));
+    MoveSeries(singles_, *batch.mutable_series());
   }
+  MoveSeries(samples_, *batch.mutable_samples());
+  MoveStacks(batch);
   for (size_t bytes = 0; !steps_.empty() && bytes < kBytesPerKind; steps_.erase(steps_.begin())) {
     const auto& [step, summary] = *steps_.begin();
     bytes += (*batch.add_steps() = summary.ToMessage(step)).ByteSizeLong();
@@ -96,7 +108,8 @@ bool Batcher::has_timings() const {
 }
 
 bool Batcher::has_other_news() const {
-  return !names_.empty() || !steps_.empty() || !groups_.empty();
+  return !names_.empty() || !steps_.empty() || !groups_.empty() || !samples_.empty() ||
+         !stacks_.empty();
 }
 
 // kMaxOps if there is no room for another.
@@ -121,23 +134,42 @@ void Batcher::MoveSums(v1::Batch& batch) {
   }
 }
 
-void Batcher::MoveSingles(v1::Batch& batch) {
-  constexpr size_t kBytesPerTiming = 16;
-  batch.set_series_complete_from_step(std::exchange(singles_complete_from_step_, 0));
-  std::map<std::pair<int, uint32_t>, v1::TimingSeries*> by_rank_and_op;
-  for (size_t bytes = 0; !singles_.empty() && bytes < kBytesPerKind; singles_.pop_front()) {
-    const auto& [rank, op, record] = singles_.front();
-    v1::TimingSeries*& series = by_rank_and_op[{rank, op}];
+void Batcher::MoveSeries(std::deque<SingleTiming>& timings,
+                         google::protobuf::RepeatedPtrField<v1::TimingSeries>& all) const {
+  constexpr size_t kBytesPerTiming = 24;
+  std::map<std::tuple<int, uint32_t, uint64_t>, v1::TimingSeries*> by_rank_op_and_lane;
+  for (size_t bytes = 0; !timings.empty() && bytes < kBytesPerKind; timings.pop_front()) {
+    const auto& [rank, op, record] = timings.front();
+    v1::TimingSeries*& series = by_rank_op_and_lane[{rank, op, record.lane}];
     if (series == nullptr) {
-      series = batch.add_series();
+      series = all.Add();
       series->set_rank(rank);
+      series->set_lane(record.lane);
       *series->mutable_op() = ops_[op];
       bytes += series->ByteSizeLong();
     }
     series->add_steps(record.step);
     series->add_bytes(record.bytes);
     series->add_durations_ns(record.duration_ns);
+    series->add_begins_ns(record.begin_ns);
+    series->add_sequences(record.sequence);
     bytes += kBytesPerTiming;
+  }
+}
+
+void Batcher::MoveStacks(v1::Batch& batch) {
+  std::map<std::string, v1::Stack*> merged;
+  for (size_t bytes = 0; !stacks_.empty() && bytes < kBytesPerKind;
+       stacks_.erase(stacks_.begin())) {
+    auto& [rank, answer] = *stacks_.begin();
+    (*batch.mutable_stacks_answered())[rank] = answer.first;
+    for (v1::Stack& thread : answer.second) {
+      v1::Stack*& stack = merged[thread.SerializeAsString()];
+      if (stack == nullptr)
+        bytes += (*(stack = batch.add_stacks()) = std::move(thread)).ByteSizeLong();
+      stack->add_ranks(rank);
+      bytes += sizeof(int32_t);
+    }
   }
 }
 

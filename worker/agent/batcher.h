@@ -17,6 +17,8 @@ class Batcher {
  public:
   void AddName(const std::string& name);
   void AddTiming(int rank, const v1::Op& op, const TimingRecord& record);
+  void AddSample(int rank, const v1::Op& op, const TimingRecord& record);
+  void AddStacks(int rank, uint64_t request, std::vector<v1::Stack> threads);
   void AddDropped(int rank, uint64_t count);
   void AddGroup(const std::vector<int>& ranks, const std::string& hint);
   bool has_room_for_groups() const;
@@ -53,7 +55,9 @@ class Batcher {
   void TrimSingles();
   uint32_t IndexOf(const v1::Op& op);
   void MoveSums(v1::Batch& batch);
-  void MoveSingles(v1::Batch& batch);
+  void MoveSeries(std::deque<SingleTiming>& timings,
+                  google::protobuf::RepeatedPtrField<v1::TimingSeries>& all) const;
+  void MoveStacks(v1::Batch& batch);
 
   std::vector<v1::Op> ops_;
   std::map<std::string, uint32_t> op_indices_;  // By serialised op.
@@ -62,6 +66,8 @@ class Batcher {
   std::map<SumKey, TimingSum> sums_;
   std::deque<SingleTiming> singles_;
   int64_t singles_complete_from_step_ = 0;
+  std::deque<SingleTiming> samples_;
+  std::map<int, std::pair<uint64_t, std::vector<v1::Stack>>> stacks_;  // By rank, with the request.
   std::map<int, uint64_t> dropped_;
   std::map<int64_t, StepSummary> steps_;
   std::deque<v1::MadeGroup> groups_;

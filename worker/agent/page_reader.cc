@@ -1,6 +1,7 @@
 #include "worker/agent/page_reader.h"
 
 #include "common/text.h"
+#include "worker/agent/evidence.h"
 
 namespace muster::agent {
 namespace {
@@ -30,6 +31,8 @@ void PageReader::Read(Clock::time_point now, v1::WorkerStatus& status, Batcher& 
     if (const int clock = static_cast<int>(record.clock); v1::TimeSource_IsValid(clock)) {
       op.set_clock(static_cast<v1::TimeSource>(clock));
     }
+    if (record.is_sampled != 0) batcher.AddSample(rank_, op, record);
+    if (record.is_only_sampled != 0) return;
     batcher.AddTiming(rank_, op, record);
     ++num_recorded_;
   });
@@ -43,6 +46,9 @@ void PageReader::Read(Clock::time_point now, v1::WorkerStatus& status, Batcher& 
     }
   });
 
+  ReadProgress(now, status);
+  ReadStacks(batcher);
+
   const uint64_t latest = page_->num_notes.load() - 1;
   if (const std::optional<OpNote> note = page_->notes[latest % page_->notes.size()].Read()) {
     v1::IssuedOp& issued = *status.mutable_last_op();
@@ -50,6 +56,29 @@ void PageReader::Read(Clock::time_point now, v1::WorkerStatus& status, Batcher& 
     issued.set_step(ClampStep(note->step));
     issued.set_sequence(note->sequence);
   }
+}
+
+void PageReader::ReadProgress(Clock::time_point now, v1::WorkerStatus& status) {
+  const NameId phase = page_->phase.load();
+  status.set_declared_phase(phase < names_.size() ? names_[phase] : "");
+  const Progress progress = {page_->num_notes.load(), status.step(), status.finished_steps(),
+                             phase};
+  if (std::exchange(progress_, progress) != progress || progress == Progress())
+    last_progress_ = now;
+  const auto idle = std::chrono::duration_cast<std::chrono::milliseconds>(now - last_progress_);
+  status.set_idle_ms(static_cast<uint32_t>(std::min<int64_t>(idle.count(), UINT32_MAX)));
+}
+
+void PageReader::ReadStacks(Batcher& batcher) {
+  const uint64_t request = page_->stacks_given.load();
+  if (request == stacks_read_ || request != page_->stacks_wanted.load()) return;
+  if (const std::optional<StackText> text = page_->stacks.Read()) {
+    batcher.AddStacks(rank_, stacks_read_ = request, ParseStacks(text->view()));
+  }
+}
+
+std::string PageReader::SerializeLanes() const {
+  return ReadLanes(*page_, names_).SerializeAsString();
 }
 
 void PageReader::Close(Batcher& batcher) {
@@ -78,6 +107,7 @@ v1::Op PageReader::OpOf(const OpIdentity& identity, Batcher& batcher) {
 void PageReader::ReadSteps(v1::WorkerStatus& status, Batcher& batcher) {
   constexpr size_t kRecentSteps = 15;
   page_->steps.Drain([&](const StepRecord& record) {
+    status.set_finished_steps(ClampStep(record.step) + 1);
     if (record.has_loss != 0) status.set_loss(record.loss);
     if (record.step == ClampStep(record.step)) batcher.AddStep(rank_, record);
     recent_step_ns_.push_back(std::max<uint64_t>(record.duration_ns, 1));

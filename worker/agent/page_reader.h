@@ -23,11 +23,18 @@ class PageReader {
   // After the last Read: counts the selected ops that the worker never finished as dropped.
   void Close(Batcher& batcher);
 
+  std::string SerializeLanes() const;
+  uint64_t stacks_read() const { return stacks_read_; }
+
   bool IsFrozen(Clock::time_point now) const {
     return heartbeat_ != 0 && now - heartbeat_changed_ >= kFrozenAfter;
   }
 
  private:
+  using Progress = std::tuple<uint64_t, int64_t, int64_t, NameId>;
+
+  void ReadProgress(Clock::time_point now, v1::WorkerStatus& status);
+  void ReadStacks(Batcher& batcher);
   void LearnNames(Batcher& batcher);
   v1::Op OpOf(const OpIdentity& identity, Batcher& batcher);
   void ReadSteps(v1::WorkerStatus& status, Batcher& batcher);
@@ -39,6 +46,9 @@ class PageReader {
   uint64_t heartbeat_ = 0;
   Clock::time_point heartbeat_changed_;
   std::deque<uint64_t> recent_step_ns_;
+  Progress progress_;
+  Clock::time_point last_progress_;
+  uint64_t stacks_read_ = 0;
   uint64_t num_recorded_ = 0;
   uint64_t num_dropped_ = 0;
 };

@@ -17,6 +17,7 @@ std::optional<v1::Report> Reporter::Next(Clock::time_point now, const v1::Direct
 
   v1::Report report;
   report.set_generation(directive.generation());
+  report.set_clock_ns(std::chrono::nanoseconds(now.time_since_epoch()).count());
   const bool is_resent = batcher_.is_waiting();
   if (std::optional<v1::Batch> batch = batcher_.Next()) *report.mutable_batch() = *std::move(batch);
   const bool has_timings = report.has_batch() && !is_resent && !holds_timings;

@@ -37,6 +37,14 @@ void WorkerPage::Direct(const v1::Directive& directive, int index, const std::st
       wanted != std::exchange(selection_, wanted)) {
     page_->selection.Write(ForPage(directive.selection(), selected));
   }
+  wants_lanes_ = directive.wants_lanes();
+  if (index < directive.stack_requests_size() && directive.stack_requests(index) != 0) {
+    page_->stacks_wanted.store(directive.stack_requests(index));
+  }
+  const v1::Sample& sample = directive.sample();
+  if (std::exchange(sample_begins_, sample.first_step()) != sample.first_step()) {
+    page_->sample.Write({sample.first_step(), sample.num_steps(), sample.max_ops()});
+  }
   const v1::Assignment& assignment = directive.assignment();
   if (const std::string layout = assignment.layout().SerializeAsString();
       layout != std::exchange(placed_layout_, layout)) {
@@ -48,6 +56,7 @@ void WorkerPage::Direct(const v1::Directive& directive, int index, const std::st
 
 bool WorkerPage::Read(Clock::time_point now, Batcher& batcher) {
   const v1::WorkerStatus before = status_;
+  const uint64_t stacks_before = reader_.stacks_read();
   reader_.Read(now, status_, batcher);
   status_.set_phase(reader_.IsFrozen(now) ? v1::WORKER_PHASE_FROZEN : v1::WORKER_PHASE_RUNNING);
 
@@ -59,7 +68,8 @@ bool WorkerPage::Read(Clock::time_point now, Batcher& batcher) {
       found_layout_ = ToProto(*layout);
     }
   }
-  return found || status_.phase() != before.phase() || status_.observed() != before.observed() ||
+  return found || reader_.stacks_read() != stacks_before || status_.phase() != before.phase() ||
+         status_.observed() != before.observed() ||
          status_.applied_revision() != before.applied_revision() ||
          status_.window_over() != before.window_over() ||
          (status_.step_ns() > 0 && before.step_ns() == 0);
@@ -73,6 +83,7 @@ void WorkerPage::End(bool is_dead, const std::string& ending, Batcher& batcher) 
 
 void WorkerPage::AddTo(v1::Report& report, bool with_timings) {
   v1::WorkerStatus& status = *report.add_workers() = status_;
+  if (wants_lanes_) status.set_lanes(reader_.SerializeLanes());
   if (with_timings) acknowledged_ = {status.applied_revision(), status.applied_step()};
   status.set_applied_revision(acknowledged_.first);
   status.set_applied_step(acknowledged_.second);

@@ -40,6 +40,8 @@ class WorkerPage {
   PageReader reader_;
   v1::WorkerStatus status_;
   std::pair<uint64_t, bool> selection_ = {};  // Its revision, and whether it selects this worker.
+  bool wants_lanes_ = false;
+  int64_t sample_begins_ = 0;
   std::string placed_layout_;
   uint64_t found_version_ = 0;
   std::optional<v1::Layout> found_layout_;

@@ -55,15 +55,37 @@ Observer::Observer(std::shared_ptr<Attachment> attachment)
     : attachment_(std::move(attachment)), device_times_(recorder()) {}
 
 void Observer::Track(ObservedGroup& group, std::vector<int> members, std::string hint) {
-  std::ranges::sort(members);
   const std::lock_guard lock(mutex_);
   group.size = static_cast<int>(members.size());
-  group.sequence = 0;
+  group.own_index = static_cast<int>(std::ranges::find(members, rank()) - members.begin());
+  group.lane = recorder().lanes().OfGroup(members, "");
+  delete[] group.pairs.exchange(nullptr);
+  group.ranks = members;
+  std::ranges::sort(members);
   if (members[0] == rank() && group.size > 1 && group.size < world()) {
     ReportGroup(attachment_->page(), members, hint);
   }
   FollowLayout();
   Name(group, groups_[&group] = {std::move(members), std::move(hint)});
+}
+
+Lane* Observer::LaneOf(ObservedGroup& group, Op op, int peer) {
+  if (op != Op::kSend && op != Op::kRecv) return group.lane;
+  if (group.lane == nullptr || peer < 0 || peer >= group.size || peer == group.own_index) {
+    return nullptr;
+  }
+  const int slot = 2 * peer + (op == Op::kRecv ? 1 : 0);
+  if (const std::atomic<Lane*>* pairs = group.pairs; pairs != nullptr && pairs[slot] != nullptr) {
+    return pairs[slot];
+  }
+  if (recorder().page().num_lanes == kMaxLanes) return nullptr;
+  const std::lock_guard lock(mutex_);
+  if (group.pairs == nullptr)
+    group.pairs = new std::atomic<Lane*>[2 * static_cast<size_t>(group.size)]();
+  const auto [from, to] =
+      op == Op::kSend ? std::pair(group.own_index, peer) : std::pair(peer, group.own_index);
+  return group.pairs[slot] = recorder().lanes().OfPair(
+             *group.lane, from, to, group.ranks.empty() ? -1 : group.ranks[peer]);
 }
 
 Status Observer::SetFoundLayout(LayoutSpec spec) {

@@ -10,18 +10,18 @@ namespace muster::internal {
 
 // A group of a trainer that knows nothing of Muster.
 struct ObservedGroup {
+  ~ObservedGroup() { delete[] pairs; }
   OpIdentity Identify(Op op) const {
     return {Recorder::IdOf(op), 0, name.load(std::memory_order_relaxed), size};
-  }
-  // Sends and receives are not the whole group's, and so have no number.
-  uint64_t NextSequence(Op op) {
-    if (op == Op::kSend || op == Op::kRecv) return 0;
-    return sequence.fetch_add(1, std::memory_order_relaxed) + 1;
   }
 
   std::atomic<NameId> name = 0;  // It changes with the layout.
   int size = 0;
-  std::atomic<uint64_t> sequence = 0;
+  int own_index = 0;  // This rank's.
+  Lane* lane = nullptr;
+  // Those of sends and receives, by twice the peer's index, plus 1 for a receive.
+  std::atomic<std::atomic<Lane*>*> pairs = nullptr;  // Made at the first.
+  std::vector<int> ranks;                            // By index. Empty if they are not known.
 };
 
 // What the hooks in PyTorch and the NCCL plugin share: the page, the groups' names, the steps, and
@@ -45,6 +45,8 @@ class Observer {
 
   // Names `group` after the layout, now and whenever that changes. It must last for good.
   void Track(ObservedGroup& group, std::vector<int> members, std::string hint);
+  // `peer` is the other's index for a send or a receive, and else or if it is unknown -1.
+  Lane* LaneOf(ObservedGroup& group, Op op, int peer);
   Status SetFoundLayout(LayoutSpec spec);
   void EndStep(int64_t completed_steps);
 

@@ -15,13 +15,13 @@ Region OpTimer::Begin(const TimingRecord& record, Stream stream) {
   TimedOp* op = Acquire();
   lock.unlock();
   if (op == nullptr) {
-    recorder_.Drop();
+    recorder_.Drop(record);
     return {};
   }
   op->stream = stream;
   op->record = record;
   op->record.clock = device_.is_async() ? TimeSource::kCudaEvents : TimeSource::kHost;
-  op->range = recorder_.tools().BeginRange(record.identity, record.step, record.bytes);
+  op->range = recorder_.tools().BeginRange(record);
   if (device_.MakeCurrent().ok() && op->start->Record(stream).ok()) return Region(op);
   recorder_.tools().EndRange(op->range);
   lock.lock();
@@ -82,7 +82,7 @@ bool OpTimer::TryPublish(TimedOp& op) {
 }
 
 void OpTimer::Release(TimedOp& op, bool recorded) {
-  if (!recorded) recorder_.Drop();
+  if (!recorded) recorder_.Drop(op.record);
   idle_.push_back(&op);
 }
 

@@ -20,8 +20,9 @@ class OutsideTools {
   void Follow(bool nvtx, bool cuda_profiler, int64_t step);
 
   // These two may be called on any thread.
-  Range BeginRange(const OpIdentity& identity, int64_t step, uint64_t bytes) {
-    return nvtx_.load(std::memory_order_relaxed) ? BeginOp(identity, step, bytes) : 0;
+  Range BeginRange(const TimingRecord& record) {
+    const bool is_wanted = nvtx_.load(std::memory_order_relaxed) && record.is_only_sampled == 0;
+    return is_wanted ? BeginOp(record.identity, record.step, record.bytes) : 0;
   }
   void EndRange(Range range) const {
     if (range != 0) End(range);

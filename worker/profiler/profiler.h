@@ -12,13 +12,14 @@ class Profiler {
   Profiler(Recorder& recorder, Device& device, std::unique_ptr<StepClock> steps)
       : recorder_(recorder), timer_(recorder, device), steps_(std::move(steps)) {}
 
+  Recorder& recorder() const { return recorder_; }
   [[gnu::always_inline]] NameId Intern(std::string_view name) { return recorder_.Intern(name); }
 
   // Unless the op is selected, this takes no clock reading, event, lock or allocation.
-  [[gnu::always_inline]] Region Begin(const OpIdentity& identity, uint64_t sequence, uint64_t bytes,
+  [[gnu::always_inline]] Region Begin(const OpIdentity& identity, Lane* lane, uint64_t bytes,
                                       bool asked_for, Stream stream) {
-    if (!recorder_.Note(identity, sequence, bytes, asked_for)) return {};
-    return timer_.Begin({identity, recorder_.step(), bytes}, stream);
+    const std::optional<TimingRecord> record = recorder_.Note(identity, lane, bytes, asked_for);
+    return record ? timer_.Begin(*record, stream) : Region();
   }
 
   // By the session's own count, whatever an observer has made of the steps so far.

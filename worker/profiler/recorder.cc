@@ -23,9 +23,28 @@ NameId Recorder::InternSlowly(std::string_view name) {
   return id != NameTable::kAbsent ? id : kOverflowId;
 }
 
+uint64_t Recorder::Advance(Lane& lane, const OpIdentity& identity, uint64_t position) const {
+  LaneMark mark = {};
+  mark.op = identity.op - kFirstOpId;
+  mark.group = identity.group;
+  mark.step = step() & LaneMark::kMask;
+  mark.note = position & LaneMark::kMask;
+  const uint64_t sequence = lane.sequence.fetch_add(1, std::memory_order_relaxed) + 1;
+  lane.latest[sequence % lane.latest.size()].store(std::bit_cast<uint64_t>(mark),
+                                                   std::memory_order_relaxed);
+  return sequence;
+}
+
+TimingRecord Recorder::OpenRecord(TimingRecord record) {
+  if (record.is_only_sampled == 0) page_.num_selected.fetch_add(1, std::memory_order_relaxed);
+  if (record.is_sampled != 0) ops_to_sample_.fetch_sub(1, std::memory_order_relaxed);
+  record.begin_ns = std::chrono::nanoseconds(Clock::now().time_since_epoch()).count();
+  return record;
+}
+
 void Recorder::Publish(const TimingRecord& record) {
   const std::lock_guard lock(queue_mutex_);
-  if (!page_.timings.Push(record)) Drop();
+  if (!page_.timings.Push(record)) Drop(record);
 }
 
 void Recorder::Publish(const StepRecord& record) {
@@ -41,11 +60,13 @@ void Recorder::EndStep(Stepper by, int64_t completed_steps, Clock::time_point no
   if (has_ended_already) return;
   page_.step.store(completed_steps, std::memory_order_relaxed);
   gate_.BeginStep(completed_steps, now);
+  FollowSample();
   FollowSelection(now);
 }
 
 void Recorder::Poll(Clock::time_point now) {
   page_.heartbeat.fetch_add(1, std::memory_order_relaxed);
+  stacks_.Poll(now);
   if (stepper_ != Stepper::kNobody) return;
   // With no boundary to wait for, a change holds at once.
   const std::lock_guard lock(mutex_);
@@ -68,6 +89,14 @@ void Recorder::FollowSelection(Clock::time_point now) {
   tools_.Follow(sampled && gate_.selection().nvtx != 0,
                 sampled && gate_.selection().cuda_profiler != 0, step());
   if (closed && version == applied_version_) page_.applied.Write(applied_);
+}
+
+void Recorder::FollowSample() {
+  const Sample sample = page_.sample.Read().value_or(Sample{});
+  if (std::exchange(sample_begins_, sample.first_step) != sample.first_step) {
+    ops_to_sample_ = sample.max_ops;
+  }
+  is_in_sample_ = step() >= sample.first_step && step() - sample.first_step < sample.num_steps;
 }
 
 void Recorder::ApplyIfDue(Clock::time_point now) {

@@ -3,9 +3,11 @@
 #include <mutex>
 
 #include "common/ops.h"
+#include "worker/profiler/lane_table.h"
 #include "worker/profiler/name_table.h"
 #include "worker/profiler/outside_tools.h"
 #include "worker/profiler/selection_gate.h"
+#include "worker/profiler/stack_taker.h"
 
 namespace muster::internal {
 
@@ -18,6 +20,7 @@ class Recorder {
 
   Page& page() const { return page_; }
   OutsideTools& tools() { return tools_; }
+  LaneTable& lanes() { return lanes_; }
 
   static NameId IdOf(Op op) { return kFirstOpId + static_cast<NameId>(op); }
   // Takes a lock only the first time that it sees `name`.
@@ -26,23 +29,33 @@ class Recorder {
     return id != NameTable::kAbsent ? id : InternSlowly(NameTable::Cut(name));
   }
 
-  // Notes an op as it begins, with no clock reading, lock or allocation. Returns whether it is
-  // selected. The caller then owes one Publish or one Drop.
-  [[gnu::always_inline]] bool Note(const OpIdentity& identity, uint64_t sequence, uint64_t bytes,
-                                   bool asked_for) {
+  // Notes an op as it begins. Unless it is to be timed, that takes no clock reading, lock or
+  // allocation. If it is, this returns its record, and the caller owes one Publish or one Drop.
+  [[gnu::always_inline]] std::optional<TimingRecord> Note(const OpIdentity& identity, Lane* lane,
+                                                          uint64_t bytes, bool asked_for) {
     const uint64_t position = page_.num_notes.fetch_add(1, std::memory_order_relaxed);
+    const uint64_t sequence = lane != nullptr ? Advance(*lane, identity, position) : 0;
     page_.notes[position % page_.notes.size()].WriteWords(
         OpNote{identity, step(), sequence, bytes}.ToWords());
-    if (!gate_.Selects(identity, asked_for)) return false;
-    page_.num_selected.fetch_add(1, std::memory_order_relaxed);
-    return true;
+    const bool is_selected = gate_.Selects(identity, asked_for);
+    const bool is_sampled = lane != nullptr && is_sampling();
+    if (!is_selected && !is_sampled) return std::nullopt;
+    return OpenRecord({.identity = identity,
+                       .step = step(),
+                       .bytes = bytes,
+                       .is_only_sampled = static_cast<uint8_t>(!is_selected),
+                       .is_sampled = static_cast<uint8_t>(is_sampled),
+                       .lane = lane != nullptr ? lane->identity.key : 0,
+                       .sequence = sequence});
   }
   void Publish(const TimingRecord& record);
-  void Drop() { page_.num_dropped.fetch_add(1, std::memory_order_relaxed); }
+  void Drop(const TimingRecord& record) {
+    if (record.is_only_sampled == 0) page_.num_dropped.fetch_add(1, std::memory_order_relaxed);
+  }
   void Publish(const StepRecord& record);
 
-  // Whether any op may be selected now.
-  bool is_timing() const { return gate_.is_open(); }
+  // Whether any op may be timed now.
+  bool is_timing() const { return gate_.is_open() || is_sampling(); }
   int64_t step() const { return page_.step.load(std::memory_order_relaxed); }
 
   // The observer ends steps only until a session does.
@@ -50,7 +63,8 @@ class Recorder {
   Stepper stepper() const { return stepper_; }
   void EndStep(Stepper by, int64_t completed_steps, Clock::time_point now);
 
-  // For a background thread: beats, and follows the selection of a worker that marks no steps.
+  // For a background thread: beats, answers for stacks, and follows the selection of a worker that
+  // marks no steps.
   void Poll(Clock::time_point now);
   // Ends the ranges and the capture that are open.
   void ReleaseTools();
@@ -60,12 +74,23 @@ class Recorder {
   static constexpr NameId kFirstOpId = 2;
 
   NameId InternSlowly(std::string_view name);
+  uint64_t Advance(Lane& lane, const OpIdentity& identity, uint64_t position) const;
+  TimingRecord OpenRecord(TimingRecord record);
+  bool is_sampling() const {
+    return is_in_sample_.load(std::memory_order_relaxed) &&
+           ops_to_sample_.load(std::memory_order_relaxed) > 0;
+  }
   // These need mutex_.
   void FollowSelection(Clock::time_point now);
   void ApplyIfDue(Clock::time_point now);
+  void FollowSample();
 
   Page& page_;
   OutsideTools tools_;
+  LaneTable lanes_{page_};
+  StackTaker stacks_{page_};
+  std::atomic<bool> is_in_sample_ = false;
+  std::atomic<int64_t> ops_to_sample_ = 0;
   std::mutex queue_mutex_;  // The page's queues take one writer.
 
   std::mutex mutex_;  // Guards changes to what follows.
@@ -74,6 +99,7 @@ class Recorder {
   std::atomic<Stepper> stepper_ = Stepper::kNobody;
   bool tools_released_ = false;
   AppliedSelection applied_ = {};
+  int64_t sample_begins_ = 0;
   uint64_t applied_version_ = 0;  // Of the page's mailbox.
 };
 

@@ -24,7 +24,10 @@ Status WarmUp(const Group& group) {
 GroupState::GroupState(std::shared_ptr<Runtime> runtime, Membership membership)
     : runtime_(std::move(runtime)), membership_(std::move(membership)) {
   membership_.timeout = runtime_->op_timeout();
-  if (Profiler* profiler = runtime_->profiler()) name_id_ = profiler->Intern(membership_.name);
+  if (Profiler* profiler = runtime_->profiler()) {
+    name_id_ = profiler->Intern(membership_.name);
+    lane_ = profiler->recorder().lanes().OfGroup(membership_.ranks, membership_.name);
+  }
   if (membership_.size() > 1) {
     communicator_ = runtime_->device().NewCommunicator(membership_);
     runtime_->Watch(communicator_);

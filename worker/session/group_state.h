@@ -33,7 +33,7 @@ class GroupState {
   OpIdentity Identify(NameId op, NameId label) const {
     return {op, label, name_id_, membership_.size()};
   }
-  uint64_t NextSequence() { return ++sequence_; }
+  Lane* lane() const { return lane_; }  // Null outside a job.
 
   // What the group's layers share, by a key of theirs. It starts as null, and lasts as long as the
   // group, so every member finds the same whenever each drops its layers.
@@ -47,7 +47,7 @@ class GroupState {
   Membership membership_;
   std::shared_ptr<Communicator> communicator_;
   NameId name_id_ = 0;
-  uint64_t sequence_ = 0;
+  Lane* lane_ = nullptr;
   std::map<std::string, std::shared_ptr<void>> shared_;
   std::shared_future<Status> latest_started_;
 };

@@ -66,8 +66,8 @@ Operation Operation::Beside(Overlap& overlap) const {
 
 Region Operation::Begin(Op op, uint64_t bytes, NameId label) const {
   if (profiler() == nullptr || is_capturing_) return {};
-  return profiler()->Begin(group_->Identify(Recorder::IdOf(op), label), group_->NextSequence(),
-                           bytes, call_.profile, stream());
+  return profiler()->Begin(group_->Identify(Recorder::IdOf(op), label), group_->lane(), bytes,
+                           call_.profile, stream());
 }
 
 Result<Buffer> Operation::NewBuffer(size_t bytes) const {

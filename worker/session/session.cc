@@ -1,3 +1,4 @@
+#include <list>
 #include <map>
 
 #include <muster/session.h>
@@ -65,7 +66,7 @@ struct Session::State {
   [[gnu::always_inline]] Region Begin(const OpIdentity& identity, uint64_t bytes, bool asked_for,
                                       Stream stream) const {
     if (is_async && runtime->device().IsCapturing(stream)) return {};
-    return profiler.Begin(identity, /*sequence=*/0, bytes, asked_for, stream);
+    return profiler.Begin(identity, /*lane=*/nullptr, bytes, asked_for, stream);
   }
 
   AgentClient agent;
@@ -78,6 +79,7 @@ struct Session::State {
 
   std::mutex mutex;
   std::map<std::string, GroupSlot> groups;  // Guarded by mutex.
+  std::list<NameId> phases;                 // So is this.
 };
 
 Result<Session> Session::Init(const SessionOptions& options) {
@@ -178,6 +180,20 @@ RegionKind Session::Describe(std::string_view name, std::string_view label, cons
 Region Session::Timed(const RegionKind& kind, uint64_t bytes, const CallOptions& call) {
   return state_->Begin({kind.op_, kind.label_, kind.group_, kind.group_size_}, bytes, call.profile,
                        call.stream);
+}
+
+Phase Session::BeginPhase(std::string_view name) {
+  const NameId id = state_->profiler.Intern(name.empty() ? "(unnamed)" : name);
+  const std::lock_guard lock(state_->mutex);
+  const auto entry = state_->phases.insert(state_->phases.end(), id);
+  state_->profiler.recorder().page().phase = id;
+  return Phase({state_.get(), [entry](State* state) {
+                  if (getpid() != state->owner) return;
+                  const std::lock_guard ending(state->mutex);
+                  state->phases.erase(entry);
+                  state->profiler.recorder().page().phase =
+                      state->phases.empty() ? 0 : state->phases.back();
+                }});
 }
 
 Status Session::Step(Stream stream) { return StepTo(step() + 1, stream); }

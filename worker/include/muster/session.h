@@ -45,6 +45,17 @@ class RegionKind {
   int32_t group_size_;
 };
 
+// A long pause that is no stall, such as a checkpoint. It ends when it goes out of scope, which
+// must be before its session closes. Phases may nest, and overlap across threads.
+class MUSTER_EXPORT [[nodiscard]] Phase {
+ public:
+  Phase() = default;
+  explicit Phase(std::shared_ptr<void> end) : end_(std::move(end)) {}
+
+ private:
+  std::shared_ptr<void> end_;
+};
+
 // One for each worker process. All methods may be called from any thread.
 class MUSTER_EXPORT Session {
  public:
@@ -93,6 +104,9 @@ class MUSTER_EXPORT Session {
   RegionKind Describe(std::string_view name, std::string_view label = {},
                       const Group* group = nullptr);
   Region Timed(const RegionKind& kind, uint64_t bytes = 0, const CallOptions& call = {});
+
+  // While it lasts, `muster why` blames no wait on this rank.
+  Phase BeginPhase(std::string_view name);
 
   // Ends a step, whose work must be ordered before `stream`. It never waits. Profiling changes take
   // effect here, and it fails once the job has. If the device has found a fault in a static

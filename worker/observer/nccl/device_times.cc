@@ -29,7 +29,7 @@ DeviceTimes::Token DeviceTimes::Begin(const TimingRecord& record, Stopwatch stop
   const Token token = ++last_token_;
   Slot& slot = slots_[token % kMaxOps];
   if (slot.is_claimed.exchange(true)) {
-    recorder_.Drop();
+    recorder_.Drop(record);
     return 0;
   }
   ++num_busy_;
@@ -133,7 +133,7 @@ bool DeviceTimes::Settle(Slot& slot, Clock::time_point now) {
   } else if (succeeded && has_no_kernel) {
     Publish(slot, TimeSource::kIssue, call_ns);
   } else if (!succeeded || quiet > kKernelPatience) {
-    recorder_.Drop();
+    recorder_.Drop(slot.record);
   } else {
     return false;
   }
@@ -148,7 +148,7 @@ void DeviceTimes::PublishChannelTime(Slot& slot) {
   if (start != 0 && end > start && std::cmp_less(end - start, longest_possible.count())) {
     Publish(slot, TimeSource::kNcclKernel, end - start);
   } else {
-    recorder_.Drop();
+    recorder_.Drop(slot.record);
   }
 }
 

@@ -65,18 +65,20 @@ void* BeginOwnOp(Observer& observer, ObservedGroup& group, const Call& call, uin
     if (op == spread) bytes *= group.size;
   }
   Recorder& recorder = observer.recorder();
-  const OpIdentity identity = group.Identify(*op);
-  if (!recorder.Note(identity, group.NextSequence(*op), bytes, /*asked_for=*/false)) return nullptr;
+  // NCCL tells the peer of a send or a receive only later, so those have no lane.
+  const std::optional<TimingRecord> record = recorder.Note(
+      group.Identify(*op), observer.LaneOf(group, *op, /*peer=*/-1), bytes, /*asked_for=*/false);
+  if (!record) return nullptr;
 
   const Stopwatch stopwatch = observer.mask().stopwatch();
   DeviceTimes& times = observer.device_times();
-  const DeviceTimes::Token token = times.Begin({identity, recorder.step(), bytes}, stopwatch,
-                                               observer.mask().has_just_changed());
+  const DeviceTimes::Token token =
+      times.Begin(*record, stopwatch, observer.mask().has_just_changed());
   if (token == 0) return nullptr;
   // NCCL has read the mask already. If that lagged behind the selection, no kernel will be seen.
   if (observer.mask().Allows(stopwatch)) times.OnAnnounced(token, batch);
   observer.mask().Follow(/*is_timing=*/true);
-  own_call = {token, recorder.tools().BeginRange(identity, recorder.step(), bytes)};
+  own_call = {token, recorder.tools().BeginRange(*record)};
   return HandleOf(Kind::kOwnOp, token);
 }
 
@@ -193,6 +195,7 @@ int Init(void** context, uint64_t id, int* mask, const char* name, int /*num_nod
   observer.NoteContext(/*is_certain=*/true);
   if (observer.mask().is_alone()) {
     group->name = observer.recorder().Intern(GroupNameOf(observer, id, given, num_ranks));
+    group->lane = observer.recorder().lanes().OfId(id, num_ranks);
   }
   *context = group;
   return 0;

@@ -132,8 +132,6 @@ Status Observe(Observer& observer, void* backend, bool is_nccl, std::vector<int>
 
   Backend* entry = observed_backends.FindOrAdd(backend);
   if (entry == nullptr) return FailedPrecondition("it has made too many groups");
-  entry->own_index =
-      static_cast<int>(std::ranges::find(members, observer.rank()) - members.begin());
   entry->is_nccl = is_nccl;
   entry->stopwatch = Stopwatch::kChannelTimers;
   observer.Track(entry->group, std::move(members), std::move(hint));

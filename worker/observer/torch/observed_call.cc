@@ -35,7 +35,7 @@ class WorkTiming final : public DebugInfo {
     if (is_settled_.exchange(true) || Observer::Current() == nullptr) return;
     record_.clock = clock.value_or(TimeSource());
     record_.duration_ns = std::chrono::nanoseconds(end - began_).count();
-    clock ? observer_.recorder().Publish(record_) : observer_.recorder().Drop();
+    clock ? observer_.recorder().Publish(record_) : observer_.recorder().Drop(record_);
     --observer_.num_unfinished();
   }
 
@@ -53,7 +53,7 @@ thread_local ObservedCall* outermost_call = nullptr;
 
 bool SendsToItself(const Backend& backend, const CallFacts& facts) {
   return facts.op == Op::kAllToAll || facts.op == Op::kGather || facts.op == Op::kScatter ||
-         facts.peer == backend.own_index;
+         facts.peer == backend.group.own_index;
 }
 
 }  // namespace
@@ -74,13 +74,15 @@ void ObservedCall::Begin(Observer& observer, Backend& backend, const CallFacts& 
     if (gpu >= 0) observer.NoteGpu(gpu);
   }
   Recorder& recorder = observer.recorder();
-  const OpIdentity identity = backend.group.Identify(facts.op);
-  if (!recorder.Note(identity, backend.group.NextSequence(facts.op), facts.bytes, false)) return;
+  Lane* lane = observer.LaneOf(backend.group, facts.op, facts.peer);
+  const std::optional<TimingRecord> noted =
+      recorder.Note(backend.group.Identify(facts.op), lane, facts.bytes, /*asked_for=*/false);
+  if (!noted) return;
 
   observer_ = &observer;
   num_exceptions_ = std::uncaught_exceptions();
-  const TimingRecord record = {identity, recorder.step(), facts.bytes};
-  range_ = recorder.tools().BeginRange(identity, record.step, record.bytes);
+  const TimingRecord& record = *noted;
+  range_ = recorder.tools().BeginRange(record);
   if (backend.is_nccl) return BeginOnNccl(record, backend.stopwatch);
   has_spare_work_ = !facts.blocks;
   timing_ = std::make_shared<WorkTiming>(observer, record, facts.blocks ? 0 : 1);

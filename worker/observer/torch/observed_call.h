@@ -8,7 +8,6 @@ namespace muster::internal::torch {
 // One of a process group's c10d::Backends.
 struct Backend {
   ObservedGroup group;
-  int own_index = 0;  // This rank's, in the group.
   bool is_nccl = false;
   std::atomic<Stopwatch> stopwatch = Stopwatch::kChannelTimers;
 };

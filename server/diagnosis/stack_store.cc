@@ -1,0 +1,73 @@
+#include "server/diagnosis/stack_store.h"
+
+#include "control/limits.h"
+
+namespace muster::server {
+
+uint64_t StackStore::Request(const std::vector<int>& ranks, absl::Time now) {
+  if (num_bytes_ > kMaxStackBytes / 2) {
+    ranks_.clear();
+    threads_.clear();
+    num_bytes_ = 0;
+  }
+  last_request_ = std::max<uint64_t>(last_request_ + 1, absl::ToUnixMicros(now));
+  for (const int rank : ranks) ranks_[rank].asked = last_request_;
+  return last_request_;
+}
+
+uint64_t StackStore::RequestOf(int rank) const {
+  const auto known = ranks_.find(rank);
+  return known != ranks_.end() ? known->second.asked : 0;
+}
+
+void StackStore::Add(const v1::Batch& batch) {
+  std::set<int> answering;
+  for (const auto& [rank, request] : batch.stacks_answered()) {
+    const auto known = ranks_.find(rank);
+    if (known == ranks_.end() || request > known->second.asked) continue;
+    known->second = {known->second.asked, request};
+    answering.insert(rank);
+  }
+  for (v1::Stack stack : batch.stacks()) {
+    const auto ranks = std::exchange(*stack.mutable_ranks(), {});
+    std::string text = stack.SerializeAsString();
+    if (num_bytes_ >= kMaxStackBytes && !threads_.contains(text)) continue;
+    const auto [thread, is_new] = threads_.insert(std::move(text));
+    if (is_new) num_bytes_ += 64 + thread->size();
+    for (const int rank : ranks) {
+      if (answering.contains(rank) && ranks_[rank].threads.size() < kMaxThreadsPerRank) {
+        ranks_[rank].threads.push_back(&*thread);
+      }
+    }
+  }
+}
+
+v1::GetStacksResponse StackStore::Merge(uint64_t request, const std::vector<int>& ranks,
+                                        const Roster& roster, absl::Time now) const {
+  v1::GetStacksResponse response;
+  response.set_settled(true);
+  absl::flat_hash_map<const std::string*, v1::Stack*> merged;
+  for (const int rank : ranks) {
+    const auto known = ranks_.find(rank);
+    if (known == ranks_.end() || known->second.answered < request) {
+      response.add_missing(rank);
+      const bool can_answer = roster.StateOf(rank, now) == v1::RANK_STATE_RUNNING &&
+                              roster.WorkerOf(rank).attached() && RequestOf(rank) >= request;
+      if (can_answer) response.set_settled(false);
+      continue;
+    }
+    for (const std::string* thread : known->second.threads) {
+      v1::Stack*& stack = merged[thread];
+      if (stack == nullptr) (stack = response.add_stacks())->ParseFromString(*thread);
+      if (stack->ranks().empty() || *stack->ranks().rbegin() != rank) stack->add_ranks(rank);
+    }
+  }
+  auto& stacks = *response.mutable_stacks();
+  std::stable_sort(stacks.pointer_begin(), stacks.pointer_end(), [](auto* a, auto* b) {
+    return std::pair(!a->is_main_thread(), a->ranks_size()) <
+           std::pair(!b->is_main_thread(), b->ranks_size());
+  });
+  return response;
+}
+
+}  // namespace muster::server

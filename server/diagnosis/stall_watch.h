@@ -1,0 +1,50 @@
+#pragma once
+
+#include "server/diagnosis/stack_store.h"
+#include "server/state/lifecycle.h"
+
+namespace muster::server {
+
+// Notices that ranks have stopped advancing. Agents are then asked for their workers' lanes, which
+// a healthy job is spared. After --stall-after, the verdict and the stacks are saved, since
+// PyTorch's watchdog is about to destroy the evidence.
+class StallWatch {
+ public:
+  struct News {
+    bool all_need_directives = false;
+    std::vector<std::string> lines;  // For the log.
+  };
+
+  absl::Status Load(const Records& records);
+  void Save(Changes& changes);
+
+  void set_stall_after(absl::Duration limit) { stall_after_ = limit; }  // Zero for never.
+  absl::Duration stall_after() const { return stall_after_; }
+
+  void OnReport(const Host& host, const Roster& roster);
+  void BeginGeneration() { idle_hosts_.clear(); }
+  News Advance(const Lifecycle& lifecycle, const Roster& roster, StackStore& stacks,
+               absl::Time now);
+
+  bool wants_lanes() const { return wants_lanes_; }
+  const record::Stall& saved() const { return saved_; }
+
+ private:
+  void LookForStall(const Lifecycle& lifecycle, const Roster& roster, StackStore& stacks,
+                    absl::Time now, News& news);
+  void CollectStacks(const Roster& roster, const StackStore& stacks, absl::Time now, News& news);
+
+  absl::Duration stall_after_;
+  std::set<std::string> idle_hosts_;
+  bool wants_lanes_ = false;
+  absl::Time last_idle_;
+  absl::Time next_look_;
+
+  record::Stall saved_;
+  bool is_unsaved_ = false;
+  uint64_t stack_request_ = 0;  // While the answers are awaited.
+  std::vector<int> asked_;
+  absl::Time stack_deadline_;
+};
+
+}  // namespace muster::server

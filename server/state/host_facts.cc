@@ -1,0 +1,32 @@
+#include "server/state/host_facts.h"
+
+namespace muster::server {
+namespace {
+
+constexpr char kFactsKind[] = "facts";
+
+}  // namespace
+
+void HostFacts::Load(const Records& records) { by_host_ = records.OfKind(kFactsKind); }
+
+void HostFacts::Set(const std::string& host, const v1::Facts& facts) {
+  unsaved_.Put(kFactsKind, host, by_host_[host] = facts.SerializeAsString());
+}
+
+v1::ListFactsResponse HostFacts::List() const {
+  std::map<std::pair<std::string, std::string>, v1::ListFactsResponse::Entry> entries;
+  v1::Facts facts;
+  for (const auto& [host, bytes] : by_host_) {
+    if (!facts.ParseFromString(bytes)) continue;
+    for (const auto& [name, value] : facts.values()) entries[{name, value}].add_hosts(host);
+  }
+  v1::ListFactsResponse response;
+  for (auto& [fact, entry] : entries) {
+    entry.set_name(fact.first);
+    entry.set_value(fact.second);
+    *response.add_entries() = std::move(entry);
+  }
+  return response;
+}
+
+}  // namespace muster::server

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <map>
+
+#include "muster/v1/diagnosis.pb.h"
+#include "server/storage/records.h"
+
+namespace muster::server {
+
+// Each host's versions and settings.
+class HostFacts {
+ public:
+  void Load(const Records& records);
+  void Save(Changes& changes) { changes.Append(std::exchange(unsaved_, {})); }
+
+  void Set(const std::string& host, const v1::Facts& facts);
+  v1::ListFactsResponse List() const;
+
+ private:
+  Records::Values by_host_;  // Serialised.
+  Changes unsaved_;
+};
+
+}  // namespace muster::server
