@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -109,6 +110,12 @@ def measure_job(job: SimulatedJob, baseline: float) -> dict[str, str]:
     for line in ("status", "rank 4000", "timings", "timings --where pp=1"):
         figures[f"`muster {line}`"] = median_ms(line, line, line)
     figures["`profile off`, with the timings that are due"] = median_ms("profile off --wait")
+    figures["`muster why`, healthy"] = median_ms("why", "why", "why")
+    job.agents.send_signal(signal.SIGUSR1)
+    while (why := json.loads(job.run("why --json")))["verdict"] == "healthy":
+        time.sleep(1)
+    assert (why["verdict"], why["culprits"]) == ("absent", [0]), why["message"]
+    figures["`muster why`, with all ranks waiting"] = median_ms("why", "why", "why")
     figures["Peak memory"] = f"{job.peak_megabytes():.0f} MB"
 
     answer = json.loads(job.run("timings --json"))

@@ -2,7 +2,10 @@
 // batches and paces its reports with the real agent's code. Only their workers are made up: these
 // take a step of a fixed length with five ops, and apply a selection as soon as it arrives.
 //
+// After SIGUSR1, rank 0 hangs outside any op, and the others wait for it through four groups.
+//
 // It prints how long the agents took to learn their ranks, and runs until the job ends.
+#include <csignal>
 #include <iostream>
 #include <random>
 
@@ -12,9 +15,11 @@
 #include "common/must.h"
 #include "common/text.h"
 #include "control/channel.h"
+#include "control/issued_op.h"
 #include "control/log.h"
 #include "control/process.h"
 #include "muster/v1/agent.grpc.pb.h"
+#include "worker/agent/evidence.h"
 #include "worker/agent/reporter.h"
 
 namespace muster::bench {
@@ -25,6 +30,8 @@ using agent::Clock;
 constexpr const char* kSimulatedOps[] = {"ep_dispatch", "ep_combine", "loss_aggregate",
                                          "ep_combine_backward", "ep_dispatch_backward"};
 
+std::atomic<bool> is_hanging = false;
+
 struct Simulation {
   ConnectInfo daemon;
   int per_host;
@@ -34,6 +41,7 @@ struct Simulation {
   std::minstd_rand random;
   int num_connected = 0;
   int num_with_ranks = 0;
+  int64_t hung_step = 0;
 };
 
 class SimulatedAgent {
@@ -67,7 +75,11 @@ class SimulatedAgent {
   void Tend(Clock::time_point now) {
     if (is_writing_ || has_ended_ || directive_.job_id().empty()) return;
     const auto fill = [&](v1::Report& report, bool with_timings) { FillIn(report, with_timings); };
-    if (is_running()) Train(now);
+    if (is_running() && !is_hanging) {
+      Train(now);
+      last_progress_ = now;
+      simulation_.hung_step = step_;
+    }
     std::optional<v1::Report> report =
         reporter_.Next(now, directive_, directive_.order() >= v1::ORDER_HALT, fill);
     if (!report) return;
@@ -101,6 +113,14 @@ class SimulatedAgent {
       if (directive_.has_assignment() && !before.has_assignment()) {
         ++simulation_.num_with_ranks;
         step_ = StepAt(Clock::now());
+      }
+      for (int i = 0; i < directive_.stack_requests_size(); ++i) {
+        if (i < before.stack_requests_size() &&
+            before.stack_requests(i) == directive_.stack_requests(i))
+          continue;
+        reporter_.batcher().AddStacks(directive_.assignment().first_rank() + i,
+                                      directive_.stack_requests(i),
+                                      agent::ParseStacks("simulated"));
       }
       reporter_.Hurry();
     }
@@ -150,6 +170,30 @@ class SimulatedAgent {
     }
   }
 
+  // A rank has issued the ops of a step up to the first group in which somebody is held up.
+  std::string LanesOf(int rank) const {
+    const Layout layout = Must(FromProto(directive_.assignment().layout()));
+    v1::Lanes lanes;
+    bool is_held_up = rank == 0;
+    const std::array axes = {Axis::kTp, Axis::kEp, Axis::kEdp, Axis::kPp};
+    int span = 1;  // These are in the layout's order, so those held up are the lowest ranks.
+    for (const Axis axis : axes) {
+      const int first = rank - layout.Coordinate(rank, axis) * span;
+      span *= layout.size(axis);
+      v1::Lane& lane = *lanes.add_lanes();
+      lane.set_key(uint64_t{kMaxWorldSize} * lanes.lanes_size() + first);
+      lane.set_size(layout.size(axis));
+      lane.set_group(std::string(NameOf(axis)));
+      lane.set_sequence(is_held_up ? 100 : 101);
+      for (uint32_t i = 0; i < 8; ++i) {
+        const uint32_t ago = i + (is_held_up ? 1 : 0);
+        lane.add_latest(IssuedOp{Op::kAllReduce, ago, 4 * ago + 4 - lanes.lanes_size()}.Pack());
+      }
+      is_held_up |= rank < span;
+    }
+    return lanes.SerializeAsString();
+  }
+
   void FillIn(v1::Report& report, bool with_timings) {
     if (with_timings) applied_revision_ = directive_.selection().revision();
     for (int i = 0; directive_.has_assignment() && i < simulation_.per_host; ++i) {
@@ -157,7 +201,11 @@ class SimulatedAgent {
       worker.set_phase(is_running() ? v1::WORKER_PHASE_RUNNING : v1::WORKER_PHASE_FINISHED);
       worker.set_pid(100'000 + i);
       worker.set_attached(true);
-      worker.set_step(step_);
+      worker.set_step(is_hanging ? simulation_.hung_step : step_);
+      worker.set_finished_steps(worker.step());
+      worker.set_idle_ms((Clock::now() - last_progress_) / std::chrono::milliseconds(1));
+      if (directive_.wants_lanes())
+        worker.set_lanes(LanesOf(directive_.assignment().first_rank() + i));
       worker.set_step_ns(step_ns());
       worker.set_loss(2.5F);
       worker.set_applied_revision(applied_revision_);
@@ -185,6 +233,7 @@ class SimulatedAgent {
   agent::Reporter reporter_;
   v1::Directive directive_;
   int64_t step_ = 0;
+  Clock::time_point last_progress_ = Clock::now();
   uint64_t applied_revision_ = 0;
 };
 
@@ -203,8 +252,9 @@ class SimulatedAgent {
     const auto deadline = std::chrono::system_clock::now() + std::chrono::milliseconds(5);
     void* tag = nullptr;
     for (bool ok = false; std::chrono::system_clock::now() < deadline;) {
-      if (simulation.queue.AsyncNext(&tag, &ok, deadline) != grpc::CompletionQueue::GOT_EVENT)
+      if (simulation.queue.AsyncNext(&tag, &ok, deadline) != grpc::CompletionQueue::GOT_EVENT) {
         break;
+      }
       const auto [agent, handle] = *static_cast<SimulatedAgent::Completion*>(tag);
       (agent->*handle)(ok);
     }
@@ -232,6 +282,7 @@ int main(int argc, char** argv) {
   }
   muster::InitLogging("simulated_agents");
   muster::RaiseOpenFileLimit();
+  std::signal(SIGUSR1, [](int) { muster::bench::is_hanging = true; });
   const auto daemon = muster::JobFolder(argv[1]).ReadConnectInfo(muster::Role::kAgent);
   if (!daemon.ok()) {
     std::cerr << "simulated_agents: " << daemon.status().message() << "\n";

@@ -133,10 +133,18 @@ std::string DescribeDeath(const Layout& layout, int rank, std::string_view host,
   return StrCat(DescribeRank(layout, rank, host, worker.pid()), " ", worker.ending());
 }
 
+std::string FormatRanks(const google::protobuf::RepeatedField<int>& ranks) {
+  return FormatRanks(absl::MakeConstSpan(ranks));
+}
+
+std::string DescribeRanks(absl::Span<const int> ranks) {
+  return StrCat(ranks.size() == 1 ? "rank " : "ranks ", FormatRanks(ranks));
+}
+
 std::string DescribeWait(const v1::Wait& wait) {
-  return StrCat(wait.ranks_size() == 1 ? "rank " : "ranks ", FormatRanks(wait.ranks()), " for ",
-                FormatRanks(wait.waiting_for()), ", in ", wait.op().empty() ? "op" : wait.op(),
-                " #", wait.sequence(), " of group ", wait.group());
+  return StrCat(DescribeRanks(wait.ranks()), " for ", FormatRanks(wait.waiting_for()), ", in ",
+                wait.op().empty() ? "op" : wait.op(), " #", wait.sequence(), " of group ",
+                wait.group());
 }
 
 }  // namespace muster

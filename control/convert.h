@@ -42,6 +42,9 @@ Histogram FromProto(const v1::Histogram& histogram);
 google::protobuf::Duration ToProto(absl::Duration duration);
 absl::Duration FromProto(const google::protobuf::Duration& duration);
 
+std::string FormatRanks(const google::protobuf::RepeatedField<int>& ranks);
+// "rank 3", or "ranks 0-3, 8".
+std::string DescribeRanks(absl::Span<const int> ranks);
 // "off", or "on, for all_reduce, where pp=1".
 std::string DescribeSelection(const v1::Selection& selection);
 // "ranks 0-2 for 3, in all_reduce #12 of group dp".

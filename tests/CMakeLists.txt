@@ -51,7 +51,8 @@ if(MUSTER_PROGRAMS)
   muster_test(control_test
     SOURCES agent/batcher_test.cc agent/network_test.cc agent/reporter_test.cc
             client/deepspeed_config_test.cc
-            client/launch_shape_test.cc server/database_test.cc server/guests_test.cc
+            client/launch_shape_test.cc server/database_test.cc server/diagnosis_test.cc
+            server/guests_test.cc
             server/joining_test.cc server/lifecycle_test.cc server/limits_test.cc
             server/profiling_test.cc server/simulation_test.cc server/spares_test.cc
             server/timings_test.cc server/test_cluster.cc

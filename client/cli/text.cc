@@ -78,7 +78,7 @@ std::string DrawGroups(const google::protobuf::RepeatedPtrField<v1::Group>& grou
     });
     std::string members;
     for (auto group = first; group != last && group - first < kMaxDrawnGroups; ++group) {
-      members += StrCat("[", FormatRanks(absl::MakeConstSpan(group->ranks())), "] ");
+      members += StrCat("[", FormatRanks(group->ranks()), "] ");
     }
     if (last - first > kMaxDrawnGroups) {
       members += StrCat("and ", last - first - kMaxDrawnGroups, " more");
@@ -107,10 +107,6 @@ std::string FormatTime(const google::protobuf::Duration& duration) {
   const double us = Microseconds(duration);
   if (us < 1e3) return absl::StrFormat("%.1f us", us);
   return us < 1e6 ? absl::StrFormat("%.2f ms", us / 1e3) : absl::StrFormat("%.2f s", us / 1e6);
-}
-
-std::string DescribeRanks(absl::Span<const int> ranks) {
-  return StrCat(ranks.size() == 1 ? "rank " : "ranks ", FormatRanks(ranks));
 }
 
 std::string ToText(const v1::GetStatusResponse& status) {
@@ -188,8 +184,8 @@ std::string ToText(const v1::GetRankResponse& rank) {
   Table groups({{"GROUP", kLeft}, {"INDEX"}, {"SIZE"}, {"RANKS", kLeft}});
   for (const v1::Group& group : rank.groups()) {
     const auto index = std::ranges::find(group.ranks(), row.rank()) - group.ranks().begin();
-    groups.AddRow({group.name(), StrCat(index), StrCat(group.ranks_size()),
-                   FormatRanks(absl::MakeConstSpan(group.ranks()))});
+    groups.AddRow(
+        {group.name(), StrCat(index), StrCat(group.ranks_size()), FormatRanks(group.ranks())});
   }
   return text + "\n" + groups.ToString();
 }

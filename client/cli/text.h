@@ -3,8 +3,6 @@
 
 #include <string>
 
-#include <absl/types/span.h>
-
 #include "client/cli/fields.h"
 
 namespace muster::cli {
@@ -23,7 +21,5 @@ std::string ToText(const v1::StopResponse& stopped);
 std::string Field(std::string_view name, const std::string& value);
 std::string FormatBytes(uint64_t bytes);
 std::string FormatTime(const google::protobuf::Duration& duration);
-// "rank 3", or "ranks 0-3, 8".
-std::string DescribeRanks(absl::Span<const int> ranks);
 
 }  // namespace muster::cli

@@ -106,8 +106,9 @@ std::map<std::pair<int64_t, int>, Tally> TallyWaits(std::vector<Attendance> atte
 
 absl::Duration ThresholdFor(const Roster& roster) {
   std::vector<uint64_t> step_ns = {0};
-  for (int rank = 0; rank < roster.world(); ++rank)
+  for (int rank = 0; rank < roster.world(); ++rank) {
     step_ns.push_back(roster.WorkerOf(rank).step_ns());
+  }
   return std::max(absl::Milliseconds(5), absl::Nanoseconds(UpperMedian(step_ns)) / 20);
 }
 

@@ -85,8 +85,7 @@ void StallWatch::CollectStacks(const Roster& roster, const StackStore& stacks, a
   if (!answers.settled() && now < stack_deadline_) return;
   for (int count = 0; const v1::Stack& stack : answers.stacks()) {
     if (!stack.is_main_thread() || ++count > kLoggedStacks) break;
-    news.lines.push_back(StrCat("the stack of ", stack.ranks_size() == 1 ? "rank " : "ranks ",
-                                FormatRanks(stack.ranks()), ":"));
+    news.lines.push_back(StrCat("the stack of ", DescribeRanks(stack.ranks()), ":"));
     for (int i = 0; i < std::min(stack.frames_size(), kLoggedFrames); ++i) {
       news.lines.push_back("  " + stack.frames(i));
     }

@@ -166,9 +166,8 @@ class Doctor {
                              ", and others work"));
     }
     Conclude(v1::VERDICT_HEALTHY,
-             StrCat(hang.roots.size() == 1 ? "rank " : "ranks ", FormatRanks(hang.roots),
-                    hang.roots.size() == 1 ? " is" : " are", " in the phase '",
-                    roster_.WorkerOf(hang.roots[0]).declared_phase(), "'"));
+             StrCat(DescribeRanks(hang.roots), hang.roots.size() == 1 ? " is" : " are",
+                    " in the phase '", roster_.WorkerOf(hang.roots[0]).declared_phase(), "'"));
   }
 
   void ExplainHang(const Hang& hang) {

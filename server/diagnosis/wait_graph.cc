@@ -116,8 +116,9 @@ std::vector<bool> WaitGraph::HeldUpRanks() const {
     }
   }
   std::vector<bool> is_held_up(blocked_age.size());
-  for (size_t rank = 0; rank < blocked_age.size(); ++rank)
+  for (size_t rank = 0; rank < blocked_age.size(); ++rank) {
     is_held_up[rank] = blocked_age[rank] >= 0;
+  }
   return is_held_up;
 }
 

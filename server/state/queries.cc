@@ -206,8 +206,9 @@ absl::StatusOr<v1::GetDiagnosisResponse> GetDiagnosis(const Job& job,
 absl::StatusOr<v1::GetStacksResponse> GetStacks(const Job& job, const v1::GetStacksRequest& request,
                                                 absl::Time now) {
   MUSTER_ASSIGN_OR_RETURN(const std::vector<int> ranks, job.roster().RanksWhere(request.where()));
-  if (request.request() != 0)
+  if (request.request() != 0) {
     return job.stacks().Merge(request.request(), ranks, job.roster(), now);
+  }
   if (!job.stall_watch().saved().has_stacks()) {
     return absl::NotFoundError("no stacks were saved; the daemon does that with --stall-after");
   }

@@ -99,6 +99,18 @@ class Job:
     def wait_for_step(self, step):
         wait_for(lambda: self.ask("status")["step"] >= step)
 
+    def plant(self, fault):
+        """For bench/faulty_worker.cc. None ends the fault."""
+        if fault is None:
+            (self.directory / "fault").unlink()
+        else:
+            (self.directory / "fault.new").write_text(fault)
+            (self.directory / "fault.new").rename(self.directory / "fault")
+
+    def wait_for_verdict(self):
+        """The first answer of `muster why` that is not "healthy"."""
+        return wait_for(lambda: (why := self.ask("why"))["verdict"] != "healthy" and why)
+
     def pids(self):
         return [rank["pid"] for rank in self.ask("ranks")["ranks"]]
 

@@ -74,7 +74,9 @@ class Plugin : public testing::Test {
   // As "op group bytes clock nanoseconds", the last only for NCCL's own timers.
   std::vector<std::string> Described() {
     std::vector<std::string> lines;
-    for (const auto& [identity, step, bytes, duration_ns, clock] : Records()) {
+    for (const TimingRecord& record : Records()) {
+      const auto [identity, bytes, duration_ns, clock] =
+          std::tie(record.identity, record.bytes, record.duration_ns, record.clock);
       const std::string time = clock == TimeSource::kNcclKernel ? StrCat(duration_ns, "ns")
                                : clock == TimeSource::kIssue    ? "issue"
                                : duration_ns >= 200'000         ? "events"

@@ -165,8 +165,9 @@ void Batcher::MoveStacks(v1::Batch& batch) {
     (*batch.mutable_stacks_answered())[rank] = answer.first;
     for (v1::Stack& thread : answer.second) {
       v1::Stack*& stack = merged[thread.SerializeAsString()];
-      if (stack == nullptr)
+      if (stack == nullptr) {
         bytes += (*(stack = batch.add_stacks()) = std::move(thread)).ByteSizeLong();
+      }
       stack->add_ranks(rank);
       bytes += sizeof(int32_t);
     }

@@ -63,8 +63,9 @@ void PageReader::ReadProgress(Clock::time_point now, v1::WorkerStatus& status) {
   status.set_declared_phase(phase < names_.size() ? names_[phase] : "");
   const Progress progress = {page_->num_notes.load(), status.step(), status.finished_steps(),
                              phase};
-  if (std::exchange(progress_, progress) != progress || progress == Progress())
+  if (std::exchange(progress_, progress) != progress || progress == Progress()) {
     last_progress_ = now;
+  }
   const auto idle = std::chrono::duration_cast<std::chrono::milliseconds>(now - last_progress_);
   status.set_idle_ms(static_cast<uint32_t>(std::min<int64_t>(idle.count(), UINT32_MAX)));
 }

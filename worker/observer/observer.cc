@@ -80,8 +80,9 @@ Lane* Observer::LaneOf(ObservedGroup& group, Op op, int peer) {
   }
   if (recorder().page().num_lanes == kMaxLanes) return nullptr;
   const std::lock_guard lock(mutex_);
-  if (group.pairs == nullptr)
+  if (group.pairs == nullptr) {
     group.pairs = new std::atomic<Lane*>[2 * static_cast<size_t>(group.size)]();
+  }
   const auto [from, to] =
       op == Op::kSend ? std::pair(group.own_index, peer) : std::pair(peer, group.own_index);
   return group.pairs[slot] = recorder().lanes().OfPair(

@@ -1,4 +1,5 @@
-"""`fork_ranks.py N SCRIPT [MODULE...]`: a launcher that imports PyTorch and those modules once."""
+"""`fork_ranks.py N SCRIPT [MODULE...] [-- ARGUMENT...]`: a launcher that imports PyTorch and those
+modules once."""
 
 import importlib
 import os
@@ -14,22 +15,23 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def be_rank(rank, size, port, script):
+def be_rank(rank, size, port, script, arguments):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
     os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size)))
     sys.path.insert(0, str(Path(script).parent))
-    sys.argv = [str(script)]
+    sys.argv = [str(script), *arguments]
     runpy.run_path(str(script), run_name="__main__")
 
 
 if __name__ == "__main__":
-    size, script, *modules = sys.argv[1:]
+    end = [*sys.argv, "--"].index("--")
+    size, script, *modules = sys.argv[1:end]
     for module in ("torch", *modules):
         importlib.import_module(module)
     port = free_port()
     for rank in range(int(size)):
         if os.fork() == 0:
-            be_rank(rank, int(size), port, script)
+            be_rank(rank, int(size), port, script, sys.argv[end + 1 :])
             sys.exit(0)
     sys.exit(any([os.wait()[1] for _ in range(int(size))]))  # noqa: C419 (it waits for all)

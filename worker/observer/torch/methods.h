@@ -106,8 +106,9 @@ CallFacts ReadCall(int group_size, const Args&... args) {
     if (kSize == Size::kFirstForEachRank) facts.bytes = bytes_of(first) * group_size;
     if (kSize == Size::kSecondForEachRank) facts.bytes = bytes_of(second) * group_size;
     // A receive from any source has only a tag.
-    if constexpr ((kOp == Op::kSend || kOp == Op::kRecv) && sizeof...(Args) == 3)
+    if constexpr ((kOp == Op::kSend || kOp == Op::kRecv) && sizeof...(Args) == 3) {
       facts.peer = second;
+    }
   }
   return facts;
 }
