@@ -7,78 +7,31 @@ in network namespaces. Without, they are on loopback, and the daemon cannot be c
 
 import contextlib
 import itertools
-import json
 import os
 import signal
 import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+from cluster import HEAD, Cluster, network_of, wait_for
 from table import print_table
-
-sys.path.append(str(Path(__file__).resolve().parents[1]))
-from tests.e2e.namespaces import Network, why_unavailable
 
 OUTAGE_ROUNDS, OUTAGE_SECONDS = 7, 1.2
 KILLS = 12
 STARTS = 5
 HOSTS = ("n1", "n2")
+DAEMON_FLAGS = "--world 4 --ep 4 --max-restarts 99"
 
 
-def wait_for(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + 60
-    while not condition():
-        if time.monotonic() > deadline:
-            raise TimeoutError("the job did not recover")
-        time.sleep(0.02)
-
-
-class Cluster:
-    def __init__(self, folder: Path, network: Network | None) -> None:
-        self.folder, self.network = folder, network
-        self.processes: list[subprocess.Popen[str]] = []
-        self.lines: list[tuple[float, str]] = []  # The output, with when it came.
-
-    def command(self, host: str, line: str) -> list[str]:
-        prefix = self.network.on(host) if self.network else ""
-        return [*prefix.split(), *line.split(), "--job", str(self.folder)]
-
-    def start(self, host: str, line: str) -> "subprocess.Popen[str]":
-        process = subprocess.Popen(
-            self.command(host, line), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
-        )
-        self.processes.append(process)
-
-        def listen() -> None:
-            for text in process.stderr or ():
-                self.lines.append((time.monotonic(), text))
-
-        threading.Thread(target=listen, daemon=True).start()
-        return process
-
-    def start_daemon(self) -> None:
-        listen = "--listen 0.0.0.0:0" if self.network else ""
-        self.daemon = self.start("head", f"musterd --world 4 --ep 4 --max-restarts 99 {listen}")
-
-    def ask(self, line: str) -> Any:
-        return json.loads(subprocess.check_output(self.command("head", f"muster {line} --json")))
-
-    def catch_up(self) -> int:
-        """Returns the job's step, once the daemon is hearing from every host."""
-        steps = {self.ask("status --wait")["step"]}
-
-        def has_moved() -> bool:
-            steps.add(self.ask("status")["step"])
-            return len(steps) > 2
-
-        wait_for(has_moved)
-        return int(max(steps))
+class TrainingCluster(Cluster):
+    def start_job(self) -> None:
+        self.daemon = self.start_daemon(DAEMON_FLAGS)
+        for host in HOSTS:
+            self.start(host, f"muster-worker --host {host} --nproc 2 --device cpu")
 
     @contextlib.contextmanager
     def daemon_that_is(self, state: str) -> Iterator[None]:
@@ -86,42 +39,20 @@ class Cluster:
             self.daemon.kill()
             self.daemon.wait()
             yield
-            self.start_daemon()
+            self.daemon = self.start_daemon(DAEMON_FLAGS)
         elif state == "frozen":
             self.daemon.send_signal(signal.SIGSTOP)
             yield
             self.daemon.send_signal(signal.SIGCONT)
         elif state == "cut off" and self.network:
-            self.network.cut("head")
+            self.network.cut(HEAD)
             yield
-            self.network.mend("head")
+            self.network.mend(HEAD)
         else:
             yield
 
 
-@contextlib.contextmanager
-def running_cluster(directory: Path) -> Iterator[Cluster]:
-    with contextlib.ExitStack() as stack:
-        network = None
-        if reason := why_unavailable():
-            print(f"The daemon is not cut off: {reason}\n")
-        else:
-            network = stack.enter_context(Network(directory))
-            for host in ("head", *HOSTS):
-                network.add(host)
-        cluster = Cluster(directory / "job", network)
-        try:
-            cluster.start_daemon()
-            for host in HOSTS:
-                cluster.start(host, f"muster-worker --host {host} --nproc 2 --device cpu")
-            yield cluster
-        finally:
-            for process in cluster.processes:
-                process.kill()
-                process.wait()
-
-
-def step_rate(cluster: Cluster, state: str) -> float:
+def step_rate(cluster: TrainingCluster, state: str) -> float:
     """From the workers' own times for the steps of the outage, which reach the daemon later."""
     first = cluster.catch_up()
     with cluster.daemon_that_is(state):
@@ -140,7 +71,7 @@ def step_rate(cluster: Cluster, state: str) -> float:
     return len([end for end in ends if 0.1 < end <= OUTAGE_SECONDS]) / (OUTAGE_SECONDS - 0.1)
 
 
-def measure_outages(cluster: Cluster) -> None:
+def measure_outages(cluster: TrainingCluster) -> None:
     states = ["alive", "killed", "frozen", *["cut off"] * bool(cluster.network), "alive, again"]
     rounds = [{state: step_rate(cluster, state) for state in states} for _ in range(OUTAGE_ROUNDS)]
     rows = []
@@ -157,7 +88,7 @@ def measure_outages(cluster: Cluster) -> None:
     print_table(rows)
 
 
-def kill_a_worker(cluster: Cluster, victim: int) -> dict[str, float]:
+def kill_a_worker(cluster: TrainingCluster, victim: int) -> dict[str, float]:
     cluster.catch_up()
     before = cluster.ask("ranks")
     cluster.lines.clear()
@@ -177,7 +108,7 @@ def kill_a_worker(cluster: Cluster, victim: int) -> dict[str, float]:
     }
 
 
-def measure_kills(cluster: Cluster) -> None:
+def measure_kills(cluster: TrainingCluster) -> None:
     kills = [kill_a_worker(cluster, index % 4) for index in range(KILLS)]
     print_table(
         [
@@ -220,7 +151,11 @@ def main(programs: str) -> None:
     os.environ.pop("MUSTER_JOB", None)  # `muster run` would set that job's record aside.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # torchrun would compile PyTorch each time.
     with tempfile.TemporaryDirectory() as directory:
-        with running_cluster(Path(directory)) as cluster:
+        with (
+            network_of(HOSTS, Path(directory)) as network,
+            contextlib.closing(TrainingCluster(Path(directory), network)) as cluster,
+        ):
+            cluster.start_job()
             measure_outages(cluster)
             measure_kills(cluster)
         measure_starts(Path(directory))

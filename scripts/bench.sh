@@ -16,4 +16,5 @@ $python bench/ranks.py build/bench/ranks_bench --device "$device"
 $python bench/loss.py
 $python bench/observer.py build/bin/muster
 $python bench/recovery.py build/bin
+$python bench/diagnosis.py build
 $python bench/scale.py build
