@@ -116,8 +116,9 @@ class SimulatedAgent {
       }
       for (int i = 0; i < directive_.stack_requests_size(); ++i) {
         if (i < before.stack_requests_size() &&
-            before.stack_requests(i) == directive_.stack_requests(i))
+            before.stack_requests(i) == directive_.stack_requests(i)) {
           continue;
+        }
         reporter_.batcher().AddStacks(directive_.assignment().first_rank() + i,
                                       directive_.stack_requests(i),
                                       agent::ParseStacks("simulated"));
@@ -204,8 +205,9 @@ class SimulatedAgent {
       worker.set_step(is_hanging ? simulation_.hung_step : step_);
       worker.set_finished_steps(worker.step());
       worker.set_idle_ms((Clock::now() - last_progress_) / std::chrono::milliseconds(1));
-      if (directive_.wants_lanes())
+      if (directive_.wants_lanes()) {
         worker.set_lanes(LanesOf(directive_.assignment().first_rank() + i));
+      }
       worker.set_step_ns(step_ns());
       worker.set_loss(2.5F);
       worker.set_applied_revision(applied_revision_);

@@ -17,6 +17,7 @@ struct Attendance {
   uint64_t duration_ns;
   uint64_t waited_ns;
   bool may_overlap;  // Only the host's clock shows that.
+  int sender;        // Of a message between two ranks. Else -1.
 };
 
 // One rank in one step.
@@ -50,13 +51,14 @@ bool IsBetweenTwo(const v1::Op& op) {
   return op.name() == NameOf(Op::kSend) || op.name() == NameOf(Op::kRecv);
 }
 
-// Those in ops of which every member has a record.
+// Those in ops of which every member has a record, by step, rank and time.
 std::vector<Attendance> MatchUp(const std::vector<const v1::TimingSeries*>& records,
                                 int64_t first_step, int world, Ties& ties) {
   struct Meeting {
     uint64_t shortest_ns = UINT64_MAX;
     int num_present = 0;
     int first_rank = 0;
+    int sender = -1;
   };
   absl::flat_hash_map<std::pair<uint64_t, uint64_t>, Meeting> meetings;  // By lane and sequence.
   const auto for_each = [&](auto visit) {
@@ -70,6 +72,7 @@ std::vector<Attendance> MatchUp(const std::vector<const v1::TimingSeries*>& reco
   };
   for_each([](const v1::TimingSeries& series, int i, Meeting& meeting) {
     if (meeting.num_present++ == 0) meeting.first_rank = series.rank();
+    if (series.op().name() == NameOf(Op::kSend)) meeting.sender = series.rank();
     meeting.shortest_ns = std::min(meeting.shortest_ns, series.durations_ns(i));
   });
   std::vector<Attendance> attendances;
@@ -79,15 +82,33 @@ std::vector<Attendance> MatchUp(const std::vector<const v1::TimingSeries*>& reco
     if (!is_pair) ties.Join(series.rank(), meeting.first_rank);
     attendances.push_back({series.rank(), series.steps(i), series.begins_ns(i),
                            series.durations_ns(i), series.durations_ns(i) - meeting.shortest_ns,
-                           series.op().clock() == v1::TIME_SOURCE_HOST});
+                           series.op().clock() == v1::TIME_SOURCE_HOST, meeting.sender});
   });
+  std::ranges::sort(attendances, {},
+                    [](const Attendance& a) { return std::tuple(a.step, a.rank, a.begin_ns); });
   return attendances;
 }
 
+// Each rank's pipeline stage. Where the layout has none, a rank whose first message is one that it
+// receives comes a stage after the sender.
+std::vector<int> StagesOf(const std::vector<Attendance>& attendances, const Layout& layout) {
+  constexpr int kMostStages = 256;  // In a ring, no rank is the first.
+  std::vector<int> senders(layout.world(), -1);
+  for (const Attendance& op : attendances) {
+    if (senders[op.rank] < 0) senders[op.rank] = op.sender;
+  }
+  std::vector<int> stages(layout.world());
+  for (int rank = 0; int& stage : stages) {
+    stage = layout.Coordinate(rank, Axis::kPp);
+    int at = rank++;
+    if (layout.size(Axis::kPp) > 1) continue;
+    for (; senders[at] >= 0 && senders[at] != at && stage < kMostStages; at = senders[at]) ++stage;
+  }
+  return stages;
+}
+
 // By step and rank. Ops that are under way together wait for the same delay, which counts once.
-std::map<std::pair<int64_t, int>, Tally> TallyWaits(std::vector<Attendance> attendances) {
-  std::ranges::sort(attendances, {},
-                    [](const Attendance& a) { return std::tuple(a.step, a.rank, a.begin_ns); });
+std::map<std::pair<int64_t, int>, Tally> TallyWaits(const std::vector<Attendance>& attendances) {
   std::map<std::pair<int64_t, int>, Tally> tallies;
   uint64_t busy_until_ns = 0;
   uint64_t counted_ns = 0;
@@ -118,14 +139,15 @@ v1::GetStragglersResponse FindStragglers(const std::vector<const v1::TimingSerie
                                          int64_t first_step, const Roster& roster,
                                          bool every_rank) {
   Ties ties(roster.world());
-  const auto tallies = TallyWaits(MatchUp(records, first_step, roster.world(), ties));
+  const std::vector<Attendance> attendances = MatchUp(records, first_step, roster.world(), ties);
+  const std::vector<int> stages = StagesOf(attendances, roster.layout());
 
   // By step, stage, tie and number of ops.
   std::map<std::tuple<int64_t, int, int, int>, std::vector<std::pair<uint64_t, int>>> peers;
-  for (const auto& [key, tally] : tallies) {
+  for (const auto& [key, tally] : TallyWaits(attendances)) {
     const auto [step, rank] = key;
-    peers[{step, roster.layout().Coordinate(rank, Axis::kPp), ties.RootOf(rank), tally.num_ops}]
-        .emplace_back(tally.waited_ns, rank);
+    peers[{step, stages[rank], ties.RootOf(rank), tally.num_ops}].emplace_back(tally.waited_ns,
+                                                                               rank);
   }
   std::vector<std::vector<uint64_t>> delays_ns(roster.world());
   std::set<int64_t> steps;

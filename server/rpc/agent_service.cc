@@ -20,7 +20,7 @@ class AgentStream final : public grpc::ServerBidiReactor<v1::AgentMessage, v1::D
  public:
   AgentStream(grpc::CallbackServerContext& call, Coordinator& coordinator)
       : call_(call), coordinator_(coordinator) {
-    StartRead(&incoming_);
+    ReadNext();
   }
 
   void Send(v1::DaemonMessage message) override {
@@ -46,15 +46,20 @@ class AgentStream final : public grpc::ServerBidiReactor<v1::AgentMessage, v1::D
   }
 
  private:
+  void ReadNext() {
+    StartRead(incoming_ = google::protobuf::Arena::CreateMessage<v1::AgentMessage>(&arena_));
+  }
+
   void OnReadDone(bool ok) override {
     const absl::Status status = ok ? PassOn() : absl::UnavailableError("the stream has ended");
+    arena_.Reset();
     if (!status.ok()) {
       coordinator_.OnClosed(*this, agent_);
       Close(status);
       return;
     }
     const absl::MutexLock lock(&mutex_);
-    if (!closing_) StartRead(&incoming_);
+    if (!closing_) ReadNext();
   }
 
   absl::Status PassOn() {
@@ -64,10 +69,8 @@ class AgentStream final : public grpc::ServerBidiReactor<v1::AgentMessage, v1::D
                                            " messages a second at most"));
     }
     allowance_.Pay(kCostOfMessage, now);
-    // Reading into a message that has been used would keep the memory of its largest batch.
-    v1::AgentMessage message = std::exchange(incoming_, {});
-    message.DiscardUnknownFields();
-    return coordinator_.OnMessage(*this, agent_, message);
+    incoming_->DiscardUnknownFields();
+    return coordinator_.OnMessage(*this, agent_, *incoming_);
   }
 
   void OnWriteDone(bool ok) override {
@@ -97,7 +100,8 @@ class AgentStream final : public grpc::ServerBidiReactor<v1::AgentMessage, v1::D
   Coordinator& coordinator_;
   Allowance allowance_{kMessageBurst};
   AgentId agent_;
-  v1::AgentMessage incoming_;
+  google::protobuf::Arena arena_;  // A report has many small parts.
+  v1::AgentMessage* incoming_ = nullptr;
 
   absl::Mutex mutex_;
   std::list<v1::DaemonMessage> outgoing_ ABSL_GUARDED_BY(mutex_);  // The front is being written.

@@ -69,7 +69,7 @@ TEST_F(Port, RefusesAMessageOverTheLimit) {
 
 TEST_F(Port, ARefusalArrivesThoughMoreWasSent) {
   const UniqueFd socket = Connect();
-  for (int i = 0; i < 2; ++i) Must(ipc::Send(socket, "1:21"));
+  for (int i = 0; i < 2; ++i) Must(ipc::Send(socket, StrCat("1:", kPageVersion, "1")));
   Serve();
   EXPECT_THAT(AnswerAt(socket), Mentions("malformed"));
 }

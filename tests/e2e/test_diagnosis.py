@@ -71,7 +71,8 @@ def test_a_late_rank_is_named_and_not_those_that_pass_its_delay_on(job):
     assert 150 < late["delay_ms"] < 250
     assert answer["measured_steps"] >= 3
     assert job.ask("profile show")["ops"] == ["nothing"]
-    assert job.ask("timings") == {"timings": [], "dropped": 0, "missing": []}
+    timings = job.ask("timings")
+    assert (timings["timings"], timings["dropped"], timings["missing"]) == ([], 0, [])
     job.ask("stop")
     assert job.ask("stragglers") == answer
 

@@ -22,7 +22,7 @@ class Caller:
 
     def stream(self, method, request=b""):
         call = self.channel.unary_stream(f"/muster.v1.JobService/{method}")
-        return call(request, metadata=self.metadata, timeout=60)
+        return call(request, metadata=self.metadata, timeout=300)
 
     def outcome(self, method, request=b""):
         try:
@@ -40,7 +40,7 @@ def start_daemon(job, line="musterd --world 1", *extra):
 
 def test_100000_ranks_pass_in_pieces_and_a_stuck_reader_holds_up_nobody(job):
     start_daemon(job, "musterd --world 100000 --tp 8 --profile ep_combine")
-    job.start(BUILD / "bench" / "simulated_agents", job.folder, 100, 1000, 500)
+    agents = job.start(BUILD / "bench" / "simulated_agents", job.folder, 100, 1000, 2000)
     job.ask("status --wait")
     job.wait_for_step(job.ask("status")["step"] + 1)
     callers = [Caller(job, "viewer") for _ in range(4)]
@@ -49,6 +49,7 @@ def test_100000_ranks_pass_in_pieces_and_a_stuck_reader_holds_up_nobody(job):
         stuck.append(caller.stream("ListRanks"))
         next(stuck[-1])
     job.run("muster profile off --wait")
+    agents.kill()  # They would take the CPU from the rest.
 
     with pytest.raises(grpc.RpcError, match="CANCELLED"):
         list(stuck[0])

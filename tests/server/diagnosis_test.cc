@@ -30,8 +30,9 @@ class Hangs : public ::testing::Test {
       rank.status.set_step_ns(20'000'000);
       rank.status.set_idle_ms(2500);
       for (int step = 0; step < 10; ++step) {
-        for (const char* group : {"tp", "dp", "world"})
+        for (const char* group : {"tp", "dp", "world"}) {
           rank.ops.push_back({group, Op::kAllReduce, step});
+        }
       }
       rank.status.set_step(10);
       rank.status.set_finished_steps(10);
@@ -39,8 +40,9 @@ class Hangs : public ::testing::Test {
   }
 
   void Issue(const std::vector<int>& ranks, const std::string& group, Op op = Op::kAllReduce) {
-    for (const int rank : ranks)
+    for (const int rank : ranks) {
       ranks_[rank].ops.push_back({group, op, ranks_[rank].status.step()});
+    }
   }
 
   std::string LanesOf(int rank) const {
@@ -71,8 +73,9 @@ class Hangs : public ::testing::Test {
         v1::Report report = cluster_.ReportOf(host);
         report.mutable_workers(0)->MergeFrom(ranks_[rank].status);
         report.mutable_workers(0)->mutable_last_op()->set_sequence(1);
-        if (cluster_.directives[host].wants_lanes())
+        if (cluster_.directives[host].wants_lanes()) {
           report.mutable_workers(0)->set_lanes(LanesOf(rank));
+        }
         Must(cluster_.Send(host, report));
       }
       cluster_.Advance(absl::Milliseconds(250));
@@ -285,6 +288,16 @@ TEST_F(Lateness, AHeavierStageIsNoStraggler) {
   Meet({{0, 20}, {1, 24}, {2, 90}, {3, 90}});
   EXPECT_THAT(Stragglers(/*pp=*/2), IsEmpty());
   EXPECT_THAT(Stragglers(/*pp=*/1), ElementsAre("2: 66ms", "3: 66ms"));
+}
+
+TEST_F(Lateness, StagesThatNoLayoutNamesAreKnownByTheirMessages) {
+  for (const int first : {0, 2}) {
+    Meet({{first, 20}, {first + 1, 20}});
+    records_.rbegin()[1].mutable_op()->set_name("send");
+    records_.back().mutable_op()->set_name("recv");
+  }
+  Meet({{0, 30}, {1, 190}, {2, 30}, {3, 90}});
+  EXPECT_THAT(Stragglers(), ElementsAre("1: 100ms"));
 }
 
 TEST(Stacks, ThreadsAreToldApartAndTheLastIsTheMainOne) {

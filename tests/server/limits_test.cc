@@ -85,13 +85,13 @@ TEST(Limits, NoTextOfAnAgentIsKeptAtAnyLength) {
   EXPECT_TRUE(cluster.stored == before);
 }
 
-TEST(Limits, ReportsSlowDownWithTheHostsAndTimingsWithTheSelectedRanks) {
+TEST(Limits, ReportsSlowDownWithTheJobAndTimingsWithTheSelectedRanks) {
   TestCluster cluster({.world = 32768});
   const v1::Directive& directive = cluster.directives["n0"];
   Must(cluster.Join(HelloFrom("n0", 16)));
-  EXPECT_EQ(FromProto(directive.report_interval()), absl::Milliseconds(5120));
+  EXPECT_EQ(FromProto(directive.report_interval()), absl::Milliseconds(10240));
   cluster.Start(2048);
-  EXPECT_EQ(FromProto(directive.report_interval()), absl::Milliseconds(512));
+  EXPECT_EQ(FromProto(directive.report_interval()), absl::Milliseconds(1024));
   const auto select = [&](const std::string& where) {
     v1::Selection selection;
     selection.set_enabled(true);

@@ -129,6 +129,8 @@ class Simulation {
   void Replay(Agent& agent, const v1::Report& report) {
     const server::AgentId id = {agent.hello.agent_id()};
     if (report.generation() == generation() && cluster_.job->roster().Find(id) != nullptr) return;
+    // Whatever a waiting spare says is a sign of life, and may have it called in.
+    if (agent.is_connected && agent.hello.is_spare() && agent.hello.job_id().empty()) return;
     const server::Records before = cluster_.stored;
     v1::StoreRequest request;
     request.set_generation(report.generation());
