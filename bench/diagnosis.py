@@ -127,8 +127,8 @@ class FaultyJob(Cluster):
 def try_fault(job: FaultyJob, kind: str, dice: random.Random) -> Outcome:
     rank, place = dice.randrange(job.shape.world), dice.randrange(job.shape.num_places)
     found: object
+    job.catch_up()
     if kind in VERDICTS:
-        job.catch_up()
         with job.suffering(kind, rank, place) as culprits:
             began = time.monotonic()
             found = job.first_complaint(10)
