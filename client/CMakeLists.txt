@@ -1,6 +1,6 @@
 find_package(nlohmann_json REQUIRED)
 
-add_library(muster_client STATIC client.cc exec/launch_shape.cc local_daemon.cc)
+add_library(muster_client STATIC client.cc exec/launch_shape.cc expert_placement.cc local_daemon.cc)
 target_link_libraries(muster_client PUBLIC muster_control)
 
 muster_program(muster cli/answer.cc cli/commands.cc cli/credentials.cc cli/diagnosis.cc

@@ -21,6 +21,9 @@ inline constexpr size_t kMaxNameBytes = 64;
 inline constexpr size_t kMaxNames = 1024;
 inline constexpr size_t kMaxSelectedOps = 64;
 inline constexpr size_t kMaxLanes = 1024;
+inline constexpr size_t kMaxExpertLayers = 256;
+inline constexpr size_t kMaxExpertCounters = 1 << 16;
+inline constexpr int32_t kMaxExpertsPerLayer = 4096;
 
 // Text of at most `kSize` bytes. Longer text is cut.
 template <size_t kSize>
@@ -193,6 +196,18 @@ struct GroupRecord {
   std::array<RankRun, kMaxRuns> runs;
 };
 
+// The experts of one layer that a worker counts rows for. Otherwise as v1::ExpertLoad.
+struct ExpertLayer {
+  // What was dropped, and then each expert's rows.
+  size_t num_counters() const { return size_t{1} + num_counted; }
+
+  Name name;
+  int32_t num_experts;
+  int32_t num_ranks;
+  int32_t first_expert;
+  int32_t num_counted;
+};
+
 struct Page {
   // Written by the agent.
   Mailbox<Placement> placement;
@@ -229,6 +244,12 @@ struct Page {
 
   Queue<TimingRecord, 16384> timings;
   Queue<StepRecord, 4096> steps;
+
+  std::atomic<uint64_t> num_lost_loads;     // Calls whose layer has found no room here.
+  std::atomic<uint32_t> num_expert_layers;  // Layers below this never change.
+  std::array<ExpertLayer, kMaxExpertLayers> expert_layers;
+  // Each layer's, in turn. They only grow, and are accessed atomically, by kernels too.
+  alignas(64) std::array<uint64_t, kMaxExpertCounters> expert_counters;
 };
 
 }  // namespace muster

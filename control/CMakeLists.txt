@@ -6,7 +6,7 @@ find_package(OpenSSL REQUIRED)
 find_package(spdlog REQUIRED)
 
 add_library(muster_control STATIC certificate.cc channel.cc convert.cc credentials.cc
-            deepspeed_config.cc first_selection.cc
+            deepspeed_config.cc expert_sums.cc first_selection.cc
             flags.cc gpus.cc host_directory.cc job_folder.cc log.cc network.cc observer_variables.cc
             process.cc random_id.cc)
 target_link_libraries(muster_control

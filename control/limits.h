@@ -27,6 +27,10 @@ inline constexpr size_t kMaxTimingBytes = 256 * kMiB;
 inline constexpr int64_t kMaxSingleTimings = 1'000'000;
 inline constexpr size_t kMaxTimingRows = 1'000'000;
 
+// The load on the experts, in the daemon and in each agent. common/page.h has a worker's limits.
+inline constexpr size_t kMaxLoadLayers = 1024;
+inline constexpr size_t kMaxLoadExperts = 1 << 17;  // Over all layers.
+
 inline constexpr size_t kMaxSampleBytes = 256 * kMiB;
 inline constexpr size_t kMaxStackBytes = 64 * kMiB;
 inline constexpr size_t kMaxThreadsPerRank = 100;

@@ -81,10 +81,10 @@ struct Dropped {
   int64_t num_bad_ids;     // Among this rank's ids.
 };
 
-// Once: counts what was dropped, and raises the flag if that is a fault and none is waiting there.
-// It touches the flag only then, so a good dispatch costs no traffic to the host.
+// Counts what was dropped, and raises the flag if that is a fault and none is waiting there.
+// It touches the flag only then.
 struct ReportFaults {
-  MUSTER_HOST_DEVICE void operator()(int64_t /*once*/) const {
+  MUSTER_HOST_DEVICE void operator()() const {
     const int32_t rank = judge.placement.rank;
     const FlawedSlots* flawed = judge.counts.header(rank).arguments.flawed;
     *dropped = {judge.demands[rank].num_overflowed,

@@ -9,6 +9,7 @@
 #include "kernels/counts.h"
 #include "kernels/faults.h"
 #include "kernels/links.h"
+#include "kernels/load.h"
 #include "kernels/loss.h"
 #include "kernels/offsets.h"
 #include "kernels/rows.h"
@@ -17,9 +18,9 @@ namespace muster::kernels {
 
 // Kernels that are written once for both devices, as a function of one index.
 using IndexKernel =
-    std::variant<ReportFaults, LinkSlots, KeepRoutedIds, LinkRowsToThemselves, OrderLinks,
-                 AdoptLinks, ScatterWeights, GatherWeights, WeighMeanLoss, TotalLoss, AddMicroBatch,
-                 ClaimReplayedLoss, LossGradient>;
+    std::variant<ReportStaticDispatch, CountReportedRows, LinkSlots, KeepRoutedIds,
+                 LinkRowsToThemselves, OrderLinks, AdoptLinks, ScatterWeights, GatherWeights,
+                 WeighMeanLoss, TotalLoss, AddMicroBatch, ClaimReplayedLoss, LossGradient>;
 
 // On the GPU a call only queues its work. Arguments are not checked, and a pointer to no elements
 // may be null. The same input always gives the same bits.

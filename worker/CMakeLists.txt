@@ -36,8 +36,8 @@ endif()
 
 # libmuster lives in other people's processes: no gRPC, Protobuf or Abseil may be linked here.
 add_library(libmuster SHARED
-  ep/count_exchange.cc ep/expert_parallel.cc ep/fault_inbox.cc ep/layer.cc ep/muster_engine.cc
-  ep/options.cc ep/plan.cc ep/wire.cc
+  ep/count_exchange.cc ep/expert_parallel.cc ep/fault_inbox.cc ep/layer.cc ep/load_table.cc
+  ep/muster_engine.cc ep/options.cc ep/plan.cc ep/wire.cc
   loss/loss.cc
   observer/c_api.cc observer/torch/abi.cc observer/torch/backend_hooks.cc
   observer/torch/observed_call.cc observer/torch/virtual_table.cc

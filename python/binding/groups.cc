@@ -8,7 +8,7 @@
 
 #include <muster/session.h>
 
-#include "python/binding/calls.h"
+#include "python/binding/tensors.h"
 
 namespace muster::python {
 namespace {
@@ -55,15 +55,20 @@ Group Connect(nb::handle store, std::string name, std::vector<int> ranks, int ra
   });
 }
 
-// The package keeps its session open until it has ended.
+// The package keeps their session open until these have ended.
 struct OpenRegion {
   Region region;
+};
+
+struct OpenPhase {
+  Phase phase;
 };
 
 Stream StreamAt(uintptr_t address) { return reinterpret_cast<Stream>(address); }
 
 void BindSession(nb::module_& module) {
   nb::class_<OpenRegion>(module, "Region").def("end", [](OpenRegion& open) { open.region = {}; });
+  nb::class_<OpenPhase>(module, "Phase").def("end", [](OpenPhase& open) { open.phase = {}; });
 
   nb::class_<Session>(module, "Session")
       .def(nb::new_([](const std::vector<std::string>& groups) {
@@ -94,6 +99,20 @@ void BindSession(nb::module_& module) {
                 session.Timed(name, {bytes, label, group, StreamAt(stream), profile})};
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+      .def("phase", [](Session& session,
+                       std::string_view name) { return OpenPhase{session.BeginPhase(name)}; })
+      .def("report_experts",
+           [](Session& session, std::string_view layer, const std::vector<int64_t>& counts,
+              int64_t dropped) { Unwrap(session.ReportExperts(layer, counts, dropped)); })
+      .def(
+          "report_expert_tensors",
+          [](Session& session, const std::string& layer, const Input& counts,
+             const std::optional<Input>& dropped, uintptr_t stream) {
+            const TensorView rows = ViewOf(counts);
+            const TensorView lost = ViewOf(dropped).value_or(TensorView());
+            WithoutGil([&] { return session.ReportExperts(layer, rows, lost, StreamAt(stream)); });
+          },
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("step_to",
            [](Session& session, int64_t completed_steps, uintptr_t stream) {
              WithoutGil([&] { return session.StepTo(completed_steps, StreamAt(stream)); });

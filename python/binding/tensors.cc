@@ -56,7 +56,7 @@ Result<Buffer> Call::Allocate(size_t bytes, Stream /*stream*/) {
 }
 
 void BindTensors(nb::module_& module) {
-  nb::class_<Call>(module, "Call").def(nb::init<nb::callable, uintptr_t, bool>());
+  nb::class_<Call>(module, "Call").def(nb::init<nb::callable, uintptr_t, bool, bool>());
 }
 
 }  // namespace muster::python

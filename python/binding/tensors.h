@@ -24,16 +24,22 @@ nb::object StorageOf(const Tensor& output);
 // The options of a call, with an allocator that asks Python for storages.
 class Call final : public Allocator {
  public:
-  Call(nb::callable new_storage, uintptr_t stream, bool profile)
-      : new_storage_(std::move(new_storage)), stream_(stream), profile_(profile) {}
+  Call(nb::callable new_storage, uintptr_t stream, bool profile, bool is_recomputed)
+      : new_storage_(std::move(new_storage)),
+        stream_(stream),
+        profile_(profile),
+        is_recomputed_(is_recomputed) {}
 
-  CallOptions options() { return {reinterpret_cast<Stream>(stream_), this, profile_}; }
+  CallOptions options() {
+    return {reinterpret_cast<Stream>(stream_), this, profile_, is_recomputed_};
+  }
   Result<Buffer> Allocate(size_t bytes, Stream stream) override;
 
  private:
   nb::callable new_storage_;
   uintptr_t stream_;
   bool profile_;
+  bool is_recomputed_;
 };
 
 }  // namespace muster::python

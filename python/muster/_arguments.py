@@ -1,6 +1,7 @@
 """Checks of plain arguments, whose errors name them."""
 
 import operator
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 from muster.errors import ArgumentError
@@ -14,6 +15,12 @@ def integer(name: str, value: Any, least: int = 0, bits: int = 63) -> int:
     if not least <= number < 2**bits:
         raise ArgumentError(f"{name} is {number} but must be from {least} to {2**bits - 1}")
     return number
+
+
+def integers(name: str, values: object) -> list[int]:
+    if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping | Set):
+        raise ArgumentError(f"{name} is a {type(values).__name__} but must be a list of integers")
+    return [integer(f"{name}[{index}]", value) for index, value in enumerate(values)]
 
 
 def text(name: str, value: object) -> str:

@@ -13,7 +13,12 @@ _Dispatched: TypeAlias = tuple[_Output, _Output, _Output, Plan]  # Rows, weights
 
 class Call:
     def __init__(
-        self, new_storage: Callable[[int], UntypedStorage], stream: int, profile: bool, /
+        self,
+        new_storage: Callable[[int], UntypedStorage],
+        stream: int,
+        profile: bool,
+        is_recomputed: bool,
+        /,
     ) -> None: ...
 
 class Group:
@@ -37,6 +42,9 @@ def connect(
 class Region:
     def end(self) -> None: ...
 
+class Phase:
+    def end(self) -> None: ...
+
 class Session:
     rank: int
     world_size: int
@@ -50,6 +58,11 @@ class Session:
     def timed(
         self, name: str, nbytes: int, label: str, group: Group | None, stream: int, profile: bool, /
     ) -> Region: ...
+    def phase(self, name: str, /) -> Phase: ...
+    def report_experts(self, layer: str, counts: list[int], dropped: int, /) -> None: ...
+    def report_expert_tensors(
+        self, layer: str, counts: _Input, dropped: _Input | None, stream: int, /
+    ) -> None: ...
     def step_to(self, completed_steps: int, stream: int, /) -> None: ...
     def check(self) -> None: ...
     def flush(self) -> None: ...

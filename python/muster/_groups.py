@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from muster import _core, _stores, session
 from muster._refusals import Refusal, cause_of
+from muster._tensors import backward_pass
 from muster.errors import ArgumentError, CommunicationError, ResourceError, StateError
 
 GroupLike: TypeAlias = str | dist.ProcessGroup
@@ -44,7 +45,7 @@ class Group:
         if os.getpid() != self._pid:
             raise StateError("a forked process cannot use its parent's groups")
         stream = torch.cuda.current_stream(self.device).cuda_stream if self.on_gpu else 0
-        return _core.Call(self._new_storage, stream, bool(profile))
+        return _core.Call(self._new_storage, stream, bool(profile), backward_pass() != -1)
 
     @contextmanager
     def collective(

@@ -19,6 +19,8 @@ Json: TypeAlias = dict[str, Any]
 Names: TypeAlias = str | Iterable[str] | None
 # "pp=1,tp=0", or {"pp": 1, "rank": [0, 8]}.
 Where: TypeAlias = str | Mapping[str, object] | None
+# "10:20", or a half-open pair, with None for an open end.
+Steps: TypeAlias = str | Sequence[int | None] | None
 
 _WRONG_USAGE = 2
 
@@ -38,6 +40,7 @@ class Client:
         folders = {"job": job, "credentials": credentials}
         absolute = {name: path and os.path.abspath(path) for name, path in folders.items()}
         self._common = _flags({**absolute, "timeout": timeout})
+        self._job = absolute["job"]
         self._program = program
 
     def run(self, command: Sequence[str] = (), **flags: object) -> subprocess.Popen[bytes]:
@@ -98,18 +101,40 @@ class Client:
         *,
         by: Names = None,
         where: Where = None,
-        steps: str | Sequence[int | None] | None = None,
+        steps: Steps = None,
     ) -> Json:
-        """`steps` is a half-open pair, with None for an open end."""
-        if steps is not None and not isinstance(steps, str):
-            steps = ":".join("" if end is None else str(end) for end in steps)
-        return self._ask("timings", by=by, where=where, steps=steps)
+        return self._ask("timings", by=by, where=where, steps=_range(steps))
 
     def steps(self, *, last: int | None = None) -> Json:
         return self._ask("steps", last=last)
 
     def events(self, *, last: int | None = None) -> Json:
         return self._ask("events", last=last)
+
+    def why(self) -> Json:
+        """Any verdict is an answer, and `hosts` in it is what --hosts prints."""
+        return self._ask("why")
+
+    def stacks(self, *, where: Where = None, saved: bool = False) -> Json:
+        return self._ask("stacks", where=where, saved=saved)
+
+    def stragglers(self) -> Json:
+        return self._ask("stragglers")
+
+    def experts(self, *, layer: str | None = None) -> Json:
+        return self._ask("experts", layer=layer)
+
+    def diff(self, other_job: str | os.PathLike[str]) -> Json:
+        """What has changed from this job to `other_job`."""
+        return self._ask(
+            "diff", os.path.abspath(self._job or _default_job()), os.path.abspath(other_job)
+        )
+
+    def trace(
+        self, path: str | os.PathLike[str], *, where: Where = None, steps: Steps = None
+    ) -> Json:
+        """Writes a timeline for Perfetto to `path`."""
+        return self._ask("trace", o=os.path.abspath(path), where=where, steps=_range(steps))
 
     def credentials(self, address: str, output: str | os.PathLike[str], **tls: object) -> Json:
         return self._ask("credentials", address=address, output=output, **tls)
@@ -144,10 +169,20 @@ class Client:
         raise CommandError(message, result)
 
 
+def _default_job() -> str | Path:
+    return os.environ.get("MUSTER_JOB") or Path(".muster", os.environ.get("SLURM_JOB_ID", ""))
+
+
+def _range(steps: Steps) -> str | None:
+    if steps is None or isinstance(steps, str):
+        return steps
+    return ":".join("" if end is None else str(end) for end in steps)
+
+
 def _flags(flags: Mapping[str, object]) -> list[str]:
     words = []
     for name, value in flags.items():
-        flag = "-n" if name == "n" else "--" + name.replace("_", "-")
+        flag = "-" + name if len(name) == 1 else "--" + name.replace("_", "-")
         if value is True:
             words.append(flag)
         elif value is not None and value is not False:

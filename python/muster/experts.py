@@ -86,7 +86,7 @@ class ExpertParallel:
         """All but `name` must be the same on every rank.
 
         Args:
-            name: A label by which profiling can select this layer.
+            name: The layer's label in profiling, and its name in `muster experts`.
             alignment: Pads each expert's rows to a multiple, with zero rows of weight 0.
             max_tokens: The most T. With `capacity` it chooses static mode, which never waits for
                 the device and can be captured in a CUDA graph.

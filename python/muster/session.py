@@ -6,14 +6,16 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from muster import _core
-from muster._arguments import integer, text
+from muster._arguments import integer, integers, text
 from muster.errors import StateError
 
 if TYPE_CHECKING:
+    from torch import Tensor
     from torch.distributed import ProcessGroup
 
 _lock = threading.Lock()
@@ -136,6 +138,37 @@ class Session:
         names = text("name", name), integer("nbytes", nbytes), text("label", label)
         return Region(self, (*names, about, self._stream(), bool(profile)))
 
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """A `with` block for a long pause that is no stall, such as a checkpoint.
+
+        While it lasts, `muster why` blames no wait on this rank. Phases may nest.
+        """
+        name = text("name", name)
+        begun = None if self._is_forked else self._core.phase(name)
+        try:
+            yield
+        finally:
+            if begun is not None:
+                begun.end()
+
+    def report_experts(
+        self, layer: str, counts: Iterable[int] | Tensor, dropped: int | Tensor = 0
+    ) -> None:
+        """Adds to the load that `muster experts` shows, for a layer with another dispatcher.
+
+        `counts` has, for each of the whole layer's experts, the rows that this rank has routed to
+        it, and `dropped` is how many of those had no room. All ranks' reports are added up. It is
+        not collective, and never waits: CUDA tensors are read on the current stream. A forward pass
+        that checkpointing repeats is not counted again.
+        """
+        if sys.modules.get("torch") is not None:
+            from muster._loads import report
+
+            report(self, layer, counts, dropped)
+        else:
+            self._report_numbers(layer, counts, dropped)
+
     def step(self, completed_steps: int | None = None) -> None:
         """Ends a step, without waiting. A trainer that counts for itself gives its count.
 
@@ -152,6 +185,11 @@ class Session:
     def check(self) -> None:
         """Raises as `step` would. Ask after waiting for the GPU, before trusting its results."""
         self._live().check()
+
+    def _report_numbers(self, layer: str, counts: object, dropped: object) -> None:
+        self._live().report_experts(
+            text("layer", layer), integers("counts", counts), integer("dropped", dropped)
+        )
 
     def _live(self) -> _core.Session:
         if self._is_forked:

@@ -130,7 +130,7 @@ void Job::Take(const AgentId& agent, const v1::Report& report, absl::Time now) {
     for (const v1::MadeGroup& group : report.batch().groups()) {
       made_groups_.Add(group, roster_.layout());
     }
-    expert_loads_.Add(report.batch(), roster_);
+    expert_loads_.Add(report.batch());
     stacks_.Add(report.batch());
     sampler_.Add(report.batch());
     if (!timings_.Add(report.batch(), report.generation(), host.clock_offset + date_offset_)) {

@@ -5,6 +5,7 @@
 #include "common/page.h"
 #include "common/text.h"
 #include "control/convert.h"
+#include "control/expert_sums.h"
 #include "control/limits.h"
 
 namespace muster::server {
@@ -90,6 +91,9 @@ absl::Status CheckReport(const v1::Report& report, absl::FunctionRef<bool(int)> 
   for (const v1::TimingSum& sum : batch.sums()) {
     findings.Expect(may_speak_for(sum.rank()), kForeign);
     findings.Fits(sum.op());
+  }
+  for (const v1::ExpertLoad& load : batch.expert_loads()) {
+    findings.Expect(IsWellFormed(load), "the load of a layer's experts is malformed");
   }
   for (const auto& [rank, request] : batch.stacks_answered()) {
     findings.Expect(may_speak_for(rank), kForeign);

@@ -69,6 +69,10 @@ void Batcher::AddStep(int rank, const StepRecord& record) {
   if (steps_.size() > kMaxSteps) steps_.erase(steps_.begin());
 }
 
+void Batcher::AddExpertLoad(const v1::ExpertLoad& load) {
+  if (!expert_loads_.Add(load)) NoteLostExpertLoad();
+}
+
 std::optional<v1::Batch> Batcher::Next() {
   const bool ready = can_send();
   resend_ = false;
@@ -83,6 +87,7 @@ std::optional<v1::Batch> Batcher::Next() {
       (*batch.mutable_dropped())[rank] = count;
     }
     MoveSums(batch);
+    MoveExpertLoads(batch);
     batch.set_series_complete_from_step(std::exchange(singles_complete_from_step_, 0));
     MoveSeries(singles_, *batch.mutable_series());
   }
@@ -104,7 +109,8 @@ void Batcher::OnStored(uint64_t sequence) {
 }
 
 bool Batcher::has_timings() const {
-  return !sums_.empty() || !singles_.empty() || !dropped_.empty();
+  return !sums_.empty() || !singles_.empty() || !dropped_.empty() ||
+         !expert_loads_.layers().empty() || lacks_expert_loads_;
 }
 
 bool Batcher::has_other_news() const {
@@ -132,6 +138,12 @@ void Batcher::MoveSums(v1::Batch& batch) {
     sum.CopyTo(proto);
     bytes += proto.ByteSizeLong();
   }
+}
+
+void Batcher::MoveExpertLoads(v1::Batch& batch) {
+  batch.set_lacks_expert_loads(std::exchange(lacks_expert_loads_, false));
+  // All of them, so that no layer can starve another. Their limits keep them to about 1 MB.
+  while (!expert_loads_.layers().empty()) *batch.add_expert_loads() = expert_loads_.Take();
 }
 
 void Batcher::MoveSeries(std::deque<SingleTiming>& timings,

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "common/page.h"
+#include "control/expert_sums.h"
 #include "control/measurements.h"
 
 namespace muster::agent {
@@ -23,13 +24,16 @@ class Batcher {
   void AddGroup(const std::vector<int>& ranks, const std::string& hint);
   bool has_room_for_groups() const;
   void AddStep(int rank, const StepRecord& record);
+  // It must be well formed.
+  void AddExpertLoad(const v1::ExpertLoad& load);
+  void NoteLostExpertLoad() { lacks_expert_loads_ = true; }
 
   // The batch to send now: the unacknowledged one if it must go again, or else a new one if none is
   // on its way and there is something to tell.
   std::optional<v1::Batch> Next();
   void OnStored(uint64_t sequence);
   void OnReconnected() { resend_ = true; }
-  // While they are held, new batches leave timings out.
+  // While they are held, new batches leave timings out, and the experts' load with them.
   void HoldTimings(bool hold) { holds_timings_ = hold; }
   void LimitSingles(size_t count) { max_singles_ = count; }
 
@@ -55,6 +59,7 @@ class Batcher {
   void TrimSingles();
   uint32_t IndexOf(const v1::Op& op);
   void MoveSums(v1::Batch& batch);
+  void MoveExpertLoads(v1::Batch& batch);
   void MoveSeries(std::deque<SingleTiming>& timings,
                   google::protobuf::RepeatedPtrField<v1::TimingSeries>& all) const;
   void MoveStacks(v1::Batch& batch);
@@ -72,6 +77,8 @@ class Batcher {
   std::map<int64_t, StepSummary> steps_;
   std::deque<v1::MadeGroup> groups_;
   size_t num_group_members_ = 0;
+  ExpertSums expert_loads_;
+  bool lacks_expert_loads_ = false;
 
   bool holds_timings_ = false;
   size_t max_singles_ = SIZE_MAX;

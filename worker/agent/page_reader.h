@@ -35,6 +35,8 @@ class PageReader {
 
   void ReadProgress(Clock::time_point now, v1::WorkerStatus& status);
   void ReadStacks(Batcher& batcher);
+  void LearnExpertLayers();
+  void ReadExpertLoads(Batcher& batcher);
   void LearnNames(Batcher& batcher);
   v1::Op OpOf(const OpIdentity& identity, Batcher& batcher);
   void ReadSteps(v1::WorkerStatus& status, Batcher& batcher);
@@ -51,6 +53,9 @@ class PageReader {
   uint64_t stacks_read_ = 0;
   uint64_t num_recorded_ = 0;
   uint64_t num_dropped_ = 0;
+  std::vector<v1::ExpertLoad> expert_layers_;  // Each with its latest gain.
+  std::vector<uint64_t> expert_counters_;      // The page's, as they were last read.
+  uint64_t num_lost_loads_ = 0;
 };
 
 }  // namespace muster::agent

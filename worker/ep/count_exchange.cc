@@ -33,6 +33,13 @@ Result<CountExchange> CountExchange::Create(const Operation& op,
   const Membership& membership = op.membership();
   CountExchange exchange(
       options, {options.num_experts, membership.size(), membership.rank, options.alignment});
+  if (LoadTable* loads = op.group().runtime().loads()) {
+    const int32_t num_local = exchange.placement_.experts_per_rank();
+    const std::string_view name = NameTable::Cut(options.name);
+    exchange.load_offset_ = loads->Find({Name::From(name.empty() ? loads->NextDefaultName() : name),
+                                         options.num_experts, membership.size(),
+                                         membership.rank * num_local, num_local});
+  }
   if (!IsStatic(options)) {
     MUSTER_ASSIGN_OR_RETURN(exchange.event_, op.device().NewEvent(Device::EventKind::kMarker));
     MUSTER_ASSIGN_OR_RETURN(exchange.host_table_,
@@ -128,6 +135,8 @@ Result<Routing> CountExchange::FinishEager(const Operation& op, Counted counted)
   const Judge judge = JudgeAt(host_table_);
   MUSTER_RETURN_IF_ERROR(VerdictOf(judge, options_.name));
   SizeExactly(judge.counts, counted.routing.plan);
+  const kernels::CountDispatchedRows count = {placement_, judge.counts, TotalsFor(op)};
+  for (int32_t local = 0; local < placement_.experts_per_rank(); ++local) count(local);
   return std::move(counted.routing);
 }
 
@@ -151,6 +160,12 @@ void CountExchange::SizeExactly(const CountTable& counts, PlanState& plan) const
   }
 }
 
+kernels::LoadTotals CountExchange::TotalsFor(const Operation& op) const {
+  LoadTable* loads = op.group().runtime().loads();
+  if (loads == nullptr || op.is_recomputed()) return {};
+  return IsStatic(options_) ? loads->ForDevice(load_offset_) : loads->ForHost(load_offset_);
+}
+
 Result<Routing> CountExchange::FinishStatic(const Operation& op, Counted counted) const {
   const Judge judge = JudgeAt(counted.table);
   if (!op.device().is_async()) {
@@ -165,7 +180,8 @@ Result<Routing> CountExchange::FinishStatic(const Operation& op, Counted counted
   kernels::ReportFaults report = {
       judge, {}, plan.num_dropped.data<kernels::Dropped>(), op.group().runtime().faults().flags()};
   options_.name.copy(report.layer.text, sizeof(report.layer.text));
-  MUSTER_RETURN_IF_ERROR(op.AbortIfFailed(op.ForEach(1, report)));
+  MUSTER_RETURN_IF_ERROR(op.AbortIfFailed(op.ForEach(
+      placement_.experts_per_rank(), kernels::ReportStaticDispatch{report, TotalsFor(op)})));
 
   plan.num_rows = plan.max_unused = options_.capacity;
   plan.max_padding = options_.alignment - 1;

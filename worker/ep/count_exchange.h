@@ -38,9 +38,12 @@ class CountExchange {
   Result<Routing> FinishEager(const Operation& op, Counted counted);
   Result<Routing> FinishStatic(const Operation& op, Counted counted) const;
   void SizeExactly(const kernels::CountTable& counts, PlanState& plan) const;
+  // Where this call adds its load: on the device in static mode, and else on the host.
+  kernels::LoadTotals TotalsFor(const Operation& op) const;
 
   ExpertParallelOptions options_;
   kernels::Placement placement_;
+  std::optional<size_t> load_offset_;  // In the worker's LoadTable, if that has room.
   // For eager mode.
   Buffer host_table_;  // Pinned. Holds the latest counts.
   std::unique_ptr<Event> event_;

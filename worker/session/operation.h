@@ -33,6 +33,7 @@ class Operation {
   Profiler* profiler() const { return group_->runtime().profiler(); }
   Stream stream() const { return stream_; }
   bool is_capturing() const { return is_capturing_; }
+  bool is_recomputed() const { return call_.is_recomputed; }
 
   // Notes the op on the page, and times it if it is selected. Under capture it does neither.
   Region Begin(Op op, uint64_t bytes, NameId label = 0) const;

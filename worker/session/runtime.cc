@@ -41,6 +41,7 @@ Result<std::shared_ptr<Runtime>> Runtime::Create(DeviceKind kind, int device_ind
     Recorder& recorder = attachment->recorder();
     MUSTER_ASSIGN_OR_RETURN(auto steps, StepClock::Create(recorder, runtime->device()));
     runtime->profiler_ = std::make_unique<Profiler>(recorder, runtime->device(), std::move(steps));
+    MUSTER_ASSIGN_OR_RETURN(runtime->loads_, LoadTable::Create(recorder.page(), runtime->device()));
     runtime->attachment_ = std::move(attachment);
   }
   runtime->background_ = std::jthread(
@@ -100,6 +101,8 @@ void Runtime::Flush() {
   for (Deadline deadline(op_timeout_); pending() && deadline.Pause();) {
   }
   profiler_->DropUnfinished();
+  LookForFailure();
+  if (failure().ok()) loads_->Collect();
 }
 
 Status Runtime::JobFailure() const {
@@ -138,8 +141,10 @@ void Runtime::Tend() {
     if (is_mismatch) std::this_thread::sleep_for(kPeerGrace);
     std::ignore = communicator->Abort(failure());
   }
-  // What the device finishes after an abort has no true time and no true loss.
-  if (attachment_ && failure().ok()) failure_.Set(profiler_->Poll(op_timeout_));
+  // What the device finishes after an abort has no true time, loss or load.
+  if (!attachment_ || !failure().ok()) return;
+  loads_->Collect();
+  failure_.Set(profiler_->Poll(op_timeout_));
 }
 
 }  // namespace muster::internal

@@ -8,13 +8,15 @@
 #include "worker/attach/attachment.h"
 #include "worker/device/device.h"
 #include "worker/ep/fault_inbox.h"
+#include "worker/ep/load_table.h"
 #include "worker/profiler/profiler.h"
 
 namespace muster::internal {
 
 // What the groups of one worker share: the device, libmuster's one background thread and, inside a
-// job, the page and the profiler. That thread beats on the page, collects finished timings, and
-// aborts the communicators when the job or NCCL has failed, or the device has hung. Thread-safe.
+// job, the page and the profiler. That thread beats on the page, collects finished timings and
+// loads, and aborts the communicators when the job or NCCL has failed, or the device has hung.
+// Thread-safe.
 class Runtime {
  public:
   static Result<std::shared_ptr<Runtime>> Create(DeviceKind kind, int device_index,
@@ -25,6 +27,7 @@ class Runtime {
 
   Device& device() const { return *device_; }
   Profiler* profiler() const { return profiler_.get(); }  // Null outside a job.
+  LoadTable* loads() const { return loads_.get(); }       // So is this.
   FaultInbox& faults() { return faults_; }
   std::chrono::milliseconds op_timeout() const { return op_timeout_; }
 
@@ -40,7 +43,7 @@ class Runtime {
   // work that the device has finished.
   Status Health();
 
-  // Publishes the timings that the device has yet to finish.
+  // Publishes the timings that the device has yet to finish, and the load that comes before them.
   void Flush();
 
  private:
@@ -55,6 +58,7 @@ class Runtime {
   std::chrono::milliseconds op_timeout_;
   std::shared_ptr<Attachment> attachment_;  // Null outside a job.
   std::unique_ptr<Profiler> profiler_;
+  std::unique_ptr<LoadTable> loads_;
   FirstError failure_;
 
   std::mutex mutex_;

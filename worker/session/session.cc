@@ -196,6 +196,16 @@ Phase Session::BeginPhase(std::string_view name) {
                 }});
 }
 
+Status Session::ReportExperts(std::string_view layer, std::span<const int64_t> counts,
+                              int64_t dropped) {
+  return state_->runtime->loads()->Report(layer, counts, dropped);
+}
+
+Status Session::ReportExperts(std::string_view layer, TensorView counts, TensorView dropped,
+                              Stream stream) {
+  return state_->runtime->loads()->Report(layer, counts, dropped, stream);
+}
+
 Status Session::Step(Stream stream) { return StepTo(step() + 1, stream); }
 
 Status Session::StepTo(int64_t completed_steps, Stream stream) {

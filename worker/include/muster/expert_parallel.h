@@ -63,7 +63,7 @@ struct TokenShape {
 struct ExpertParallelOptions {
   int num_experts = 0;  // Over the whole group. Its members own equal, consecutive shares.
   int alignment = 1;    // Pads each expert's block to a multiple, with zero rows of weight 0.
-  std::string name;     // A label by which profiling can select this layer.
+  std::string name;     // The layer's label in profiling, and its name in `muster experts`.
 
   // These two choose static mode, which never waits for the device and can be captured in a graph.
   int64_t max_tokens = 0;  // The most T.

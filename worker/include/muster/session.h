@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -107,6 +108,18 @@ class MUSTER_EXPORT Session {
 
   // While it lasts, `muster why` blames no wait on this rank.
   Phase BeginPhase(std::string_view name);
+
+  // Adds to the load that `muster experts` shows, for a layer that uses another dispatcher than
+  // ExpertParallel. `counts` has, for each of the whole layer's experts, the rows that this rank
+  // has routed to it, and `dropped` is how many of those had no room. All ranks' reports are added
+  // up. It is not collective, and never waits. Names are cut at 64 bytes.
+  Status ReportExperts(std::string_view layer, std::span<const int64_t> counts,
+                       int64_t dropped = 0);
+  // The same from the device: int32 or int64 [experts], and one such number or none. It can be
+  // captured, and each replay then counts. A GPU skips a negative number, which is otherwise
+  // refused.
+  Status ReportExperts(std::string_view layer, TensorView counts, TensorView dropped = {},
+                       Stream stream = nullptr);
 
   // Ends a step, whose work must be ordered before `stream`. It never waits. Profiling changes take
   // effect here, and it fails once the job has. If the device has found a fault in a static

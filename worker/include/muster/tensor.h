@@ -52,6 +52,9 @@ struct CallOptions {
   Stream stream = nullptr;         // All the call's work is queued here.
   Allocator* allocator = nullptr;  // For outputs and scratch. Null for Group::allocator().
   bool profile = false;            // Time this call whenever profiling is on, listed or not.
+  // The call repeats an earlier one, as activation checkpointing does. So a dispatch adds nothing
+  // to the load that `muster experts` shows.
+  bool is_recomputed = false;
 };
 
 }  // namespace muster
