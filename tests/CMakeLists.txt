@@ -18,7 +18,8 @@ muster_test(common_test
 # One suite, for the CPU and for whichever GPU the build has: simulated or real.
 muster_test(library_test
   SOURCES library/dispatch_error_test.cc library/dispatch_test.cc library/failure_test.cc
-          library/fp8_test.cc library/harness.cc library/loss_test.cc library/overlap_test.cc
+          library/fp8_test.cc library/harness.cc library/load_test.cc library/loss_test.cc
+          library/overlap_test.cc
           library/profiler_test.cc library/scratch_test.cc library/selftest_test.cc
           library/session_test.cc library/static_test.cc library/trainer_test.cc library/trials.cc
   LIBRARIES muster_test_support muster_trainer)
@@ -52,7 +53,7 @@ if(MUSTER_PROGRAMS)
     SOURCES agent/batcher_test.cc agent/network_test.cc agent/reporter_test.cc
             client/deepspeed_config_test.cc
             client/launch_shape_test.cc server/database_test.cc server/diagnosis_test.cc
-            server/guests_test.cc
+            client/expert_placement_test.cc server/expert_loads_test.cc server/guests_test.cc
             server/joining_test.cc server/lifecycle_test.cc server/limits_test.cc
             server/profiling_test.cc server/simulation_test.cc server/spares_test.cc
             server/timings_test.cc server/test_cluster.cc

@@ -10,7 +10,7 @@ find_package(nlohmann_json REQUIRED)
 
 set(fuzzed
   common/histogram.cc common/layout.cc common/made_groups.cc common/rank_filter.cc common/text.cc
-  control/deepspeed_config.cc control/network.cc worker/agent/batcher.cc worker/agent/evidence.cc
+  control/deepspeed_config.cc control/expert_sums.cc control/network.cc worker/agent/batcher.cc worker/agent/evidence.cc
   worker/agent/page_reader.cc worker/agent/worker_page.cc worker/agent/worker_port.cc
   worker/ipc/messages.cc worker/ipc/socket.cc)
 list(TRANSFORM fuzzed PREPEND ${PROJECT_SOURCE_DIR}/)

@@ -81,6 +81,9 @@ void CheckBatch(const v1::Batch& batch) {
   }
   for (const auto& [rank, count] : batch.dropped()) REQUIRE(rank == kRank && count > 0);
   for (const v1::StepSummary& step : batch.steps()) REQUIRE(IsStep(step.step()));
+  for (const v1::ExpertLoad& load : batch.expert_loads()) {
+    REQUIRE(IsLabel(load.layer()) && IsWellFormed(load));
+  }
   for (const v1::MadeGroup& group : batch.groups()) {
     const auto& ranks = group.ranks();
     REQUIRE(IsLabel(group.hint()) && !ranks.empty());
@@ -135,6 +138,13 @@ void FuzzPage(std::string_view input) {
     }
     if (action == 'O') {
       page.notes[page.num_notes++ % page.notes.size()].Write(script.Take<OpNote>());
+    }
+    if (action == 'E') {
+      page.expert_layers[page.num_expert_layers++ % kMaxExpertLayers] = script.Take<ExpertLayer>();
+    }
+    if (action == 'X') {
+      const uint16_t index = script.Take<uint16_t>();
+      page.expert_counters[index % kMaxExpertCounters] = script.Take<uint64_t>();
     }
     if (action == 'A') page.applied.Write(script.Take<AppliedSelection>());
     if (action == 'L') page.found_layout.Write(script.Take<PageLayout>());

@@ -6,6 +6,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include "tests/library/loads.h"
 #include "tests/library/selections.h"
 #include "tests/sim/simulator.h"
 
@@ -120,6 +121,23 @@ TEST_F(GpuCost, AStaticLayerReturnsWhileTheDeviceIsPaused) {
     for (const auto& [op, cost] : layer.Costs()) EXPECT_EQ(cost.host_syncs, 0) << op;
     EXPECT_EQ(CostOf([&] { Must(r.session->Step(r.call.stream)); }).host_syncs, 0);
     sim::SetPaused(r.rank, false);
+  });
+}
+
+TEST_F(GpuCost, AReportOfExpertsIsOneKernelAndArrivesUnasked) {
+  Run(1, [](Rank& r) {
+    const Tensor counts = r.Upload({3, 4}, DType::kInt64);
+    sim::SetPaused(r.rank, true);
+    const sim::Counters cost = CostOf([&] {
+      Must(r.session->ReportExperts("layer", counts, {}, r.call.stream));
+      Must(r.session->ReportExperts("layer", std::vector<int64_t>{10, 10}));
+    });
+    EXPECT_EQ(cost.host_syncs + cost.allocations + cost.events_recorded, 0);
+    EXPECT_EQ(cost.kernels, 1);
+    sim::SetPaused(r.rank, false);
+    r.Finish();
+    Await([&] { return std::atomic_ref(r.page.expert_counters[2]) == 14; });
+    EXPECT_THAT(LoadOnPage(r, "layer"), ::testing::ElementsAre(0, 13, 14));
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "tests/library/loads.h"
 #include "tests/library/selections.h"
 
 namespace muster::test {
@@ -34,6 +35,24 @@ class Graphs : public OnGpus {
 
 TEST_F(Graphs, ReplaysFollowTheRoutingOnOneRank) { CheckEachMode({9}); }
 TEST_F(Graphs, ReplaysFollowTheRoutingOnThreeRanks) { CheckEachMode({9, 0, 5}); }
+
+TEST_F(Graphs, EachReplayCountsItsLoadAndTheCaptureDoesNot) {
+  Run(2, [](Rank& r) {
+    const ExpertParallel experts = r.Experts({2, 1, "own", 1, 1, Overflow::kDrop});
+    const Tensor token = r.Upload({0}, kFloat);
+    const Tensor id = r.Upload({0}, DType::kInt32);
+    const Graph graph(r.call.stream, [&] {
+      Must(experts.Dispatch(token, id, token, r.call));
+      Must(r.session->ReportExperts("other", id, {}, r.call.stream));
+    });
+    for (const float expert : {0.0F, 1.0F, 1.0F}) {
+      r.Overwrite(id, {expert});
+      graph.Launch();
+    }
+    EXPECT_THAT(LoadOnPage(r, "own"), ElementsAre(1 + r.rank, 2 + 2 * r.rank));
+    EXPECT_THAT(LoadOnPage(r, "other"), ElementsAre(0, 2));
+  });
+}
 
 TEST_F(Graphs, EachReplayReportsItsLossAndRaisesItsOverflow) {
   Run(2, [](Rank& r) {

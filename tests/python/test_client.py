@@ -11,6 +11,7 @@ session = muster.init()
 while True:
     with session.timed("nap", nbytes=8, group="dp"):
         time.sleep(0.005)
+    session.report_experts("moe", [3, 1])
     session.step()
 """
 
@@ -26,8 +27,9 @@ def test_each_command_has_its_method(job):
         listing = job.run(f"{line} --help").stdout.partition("Subcommands:")[2].partition("\n\n")[0]
         return re.findall(r"^  (\w+) ", listing, re.MULTILINE)
 
+    without = {"profile", "demo"}  # A heading, and a show for a terminal.
     wanted = {*commands("muster"), *(f"profile_{word}" for word in commands("muster profile"))}
-    assert {name for name in vars(muster.Client) if name[0] != "_"} == wanted - {"profile"}
+    assert {name for name in vars(muster.Client) if name[0] != "_"} == wanted - without
 
 
 def test_it_starts_asks_steers_and_stops_a_job(client):
@@ -52,6 +54,13 @@ def test_it_starts_asks_steers_and_stops_a_job(client):
         client.profile_reset()
         assert client.timings()["timings"] == []
         assert len(client.steps(last=2)["steps"]) == 2
+        assert client.why()["verdict"] == "healthy"
+        assert {
+            rank for stack in client.stacks(where="tp=1")["stacks"] for rank in stack["ranks"]
+        } == {1, 3}
+        assert set(client.stragglers()) >= {"stragglers", "measured_steps"}
+        assert wait_for(lambda: client.experts()["layers"])[0]["expert_imbalance"] > 1
+        assert client.experts(layer="moe")["layers"][0]["name"] == "moe"
         with pytest.warns(UserWarning, match="napp"):
             client.profile_on("napp")
         assert client.stop()["state"] == "finished"

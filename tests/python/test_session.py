@@ -1,4 +1,5 @@
 import ast
+import sys
 from pathlib import Path
 
 import deepspeed
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from deepspeed.runtime.pipe.topology import PipelineParallelGrid, PipeModelDataParallelTopology
 from deepspeed.runtime.sequence_parallel import parallel_state_sp
 from deepspeed.utils import groups as deepspeed_groups
+from harness import wait_for
 from megatron.core import parallel_state
 from ranks import run_ranks
 
@@ -100,6 +102,7 @@ def test_a_job_with_torch_uses_named_groups_and_survives_its_data_loader(job, ru
         "-n 2 --ep 2",
         """
         import gc, muster, pytest, torch, torch.distributed as dist
+        from torch.utils.checkpoint import checkpoint
         session = muster.init(groups=["ep"])
         experts = muster.ExpertParallel(2, max_tokens=2, capacity=2)
 
@@ -128,6 +131,27 @@ def test_a_job_with_torch_uses_named_groups_and_survives_its_data_loader(job, ru
             muster.aggregate_loss(None, 1)
         muster.aggregate_loss(torch.tensor(7.0), 1, both)  # A torch group reports its loss too.
         session.step(100)
+
+        layer = muster.ExpertParallel(4, name="checkpointed")
+        def block(tokens):
+            session.report_experts("other", torch.tensor([1, 0, 2, 0, 3, 0, 4, 0])[::2], 1)
+            rows, weights, plan = layer.dispatch(tokens, torch.tensor([[3]]), torch.ones(1, 1))
+            return layer.combine(rows, plan, weights).square()
+        for reentrant in (False, True):
+            tokens = torch.ones(1, 1, requires_grad=True)
+            checkpoint(block, tokens, use_reentrant=reentrant).sum().backward()
+        session.report_experts("other", torch.ones(4, dtype=torch.int32), torch.tensor(3))
+        session.report_experts("other", [0, 0, 0, 10], torch.tensor(5))
+        for problem, *bad in [
+            ("float32 .4. but must be int32", torch.ones(4)),
+            ("must be .experts.", torch.ones(2, 2).long()),
+            ("counts.1. is -1", torch.tensor([1, -1])),
+            ("counts is on meta", torch.ones(4, device="meta")),
+            ("dropped is on meta", [1], torch.ones(1, device="meta")),
+        ]:
+            with pytest.raises(muster.ArgumentError, match=problem):
+                session.report_experts("bad", *bad)
+
         report([dist.get_process_group_ranks(group) for group in (alone, both)])
         left_over = experts.start_dispatch(torch.ones(1, 1), torch.tensor([[0]]), torch.ones(1, 1))
         """,
@@ -136,6 +160,70 @@ def test_a_job_with_torch_uses_named_groups_and_survives_its_data_loader(job, ru
     steps = job.ask("steps")["steps"]
     assert [step["loss"] for step in steps] == [0.5, 1.5, 2.5, 0.5, 1.5, 2.5, None, 7]
     assert steps[-1]["step"] == 99
+    checkpointed, other, overflowed = job.ask("experts")["layers"]
+    assert checkpointed["rows_per_expert"] == [0, 0, 0, 4]
+    assert (other["rows_per_expert"], other["dropped"]) == ([6, 10, 14, 38], 20)
+    assert (overflowed["name"], overflowed["dropped"]) == ("unnamed0", 2)
+
+
+def test_a_job_without_torch_reports_its_experts(job, run_script):
+    run_script(
+        "-n 2 --ep 2",
+        """
+        import sys
+        sys.modules["torch"] = None
+        import muster
+        session = muster.init()
+        session.report_experts("layer12", [45, 40, 5, 10], dropped=3)
+        session.report_experts("<b>\\x1b[2J", range(3))
+        refusals = []
+        for bad in [(1, [1]), ("a", 1), ("a", {0: 1}), ("a", [1, 0.5]), ("a", [-1]), ("a", [])]:
+            try:
+                session.report_experts(*bad)
+            except muster.ArgumentError as error:
+                refusals.append(str(error).partition(" but")[0])
+        assert refusals == [
+            "layer is 1", "counts is a int", "counts is a dict", "counts[1] is 0.5",
+            "counts[0] is -1", "counts has 0 numbers",
+        ], refusals
+        """,
+    )
+    answer = job.ask("experts")  # The job has ended, and its daemon with it.
+    odd, layer = answer["layers"]
+    assert (odd["name"], odd["imbalance"], odd["placement"]) == ("<b>?[2J", None, None)
+    assert (layer["rows_per_expert"], layer["rows_per_rank"]) == ([90, 80, 10, 20], [170, 30])
+    assert (layer["rows"], layer["dropped"], layer["imbalance"]) == (200, 6, 1.7)
+    assert sorted(layer["placement"]["experts_per_rank"]) == [[0, 2], [1, 3]]
+    assert layer["placement"]["gain"] == answer["gain"] == pytest.approx(70 / 170)
+    assert "would take 41.2% of the rows" in job.run("muster experts").stdout
+    assert "Moving 2 experts" in job.run("muster experts --layer layer12").stdout
+    assert "does not divide" in job.run("muster experts --layer", "<b>\x1b[2J").stdout
+    assert "no layer named 'x'" in job.run("muster experts --layer x", status=1).stderr
+
+
+PAUSES = """
+import contextlib, muster, os, time
+def pause(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+session = muster.init()
+session.step()
+with session.phase("checkpoint"):
+    with contextlib.suppress(KeyError), session.phase("inner"):
+        raise KeyError
+    pause("saved")
+pause("done")
+"""
+
+
+def test_a_phase_is_no_stall_for_as_long_as_its_block_lasts(job):
+    running = job.start("muster run -n 1 --", sys.executable, "-c", PAUSES)
+    job.ask("status --wait")
+    wait_for(lambda: "in the phase 'checkpoint'" in job.ask("why")["message"])
+    (job.directory / "saved").touch()
+    assert job.wait_for_verdict()["verdict"] == "stuck"
+    (job.directory / "done").touch()
+    assert running.finish() == 0
 
 
 def test_ctrl_c_ends_a_wait_for_a_named_group(run_script):
