@@ -24,7 +24,8 @@ std::vector<uint64_t> RowsByRank(ExpertRows rows, const Owners& owners, int num_
 Owners DealHeaviestFirst(ExpertRows rows, int num_ranks) {
   std::vector<int> order(rows.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](int expert) { return rows[expert]; });
+  std::ranges::sort(order, std::greater(),
+                    [&](int expert) { return std::pair(rows[expert], -expert); });
   using Open = std::pair<uint64_t, int>;  // A rank's rows, and the rank.
   std::priority_queue<Open, std::vector<Open>, std::greater<>> open;
   for (int rank = 0; rank < num_ranks; ++rank) open.emplace(0, rank);
@@ -70,10 +71,12 @@ Owners SwapWhileBetter(ExpertRows rows, Owners owners, int num_ranks) {
 // Ranks are interchangeable, so each set of experts goes where most of them already are.
 Owners KeepMostInPlace(Owners owners, const Owners& today, int num_ranks) {
   std::map<std::pair<int, int>, int> shared;  // By set, and by rank today.
-  for (size_t expert = 0; expert < owners.size(); ++expert)
+  for (size_t expert = 0; expert < owners.size(); ++expert) {
     ++shared[{owners[expert], today[expert]}];
+  }
   std::vector<std::pair<std::pair<int, int>, int>> pairs(shared.begin(), shared.end());
-  std::ranges::stable_sort(pairs, std::greater(), [](const auto& pair) { return pair.second; });
+  std::ranges::sort(pairs, {},
+                    [](const auto& pair) { return std::pair(-pair.second, pair.first); });
 
   std::vector<int> rank_of_set(num_ranks, -1);
   std::vector<bool> is_taken(num_ranks);

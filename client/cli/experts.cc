@@ -24,8 +24,8 @@ struct JudgedLayer {
   explicit JudgedLayer(const v1::GetExpertsResponse::Layer& layer) : load(layer) {
     if (num_ranks() == 0 || num_experts() % num_ranks() != 0) return;
     most_rows = *std::max_element(load.rows_per_rank().begin(), load.rows_per_rank().end());
-    better =
-        client::PlaceExperts({load.rows_per_expert().data(), size_t(num_experts())}, num_ranks());
+    better = client::PlaceExperts(
+        {load.rows_per_expert().data(), static_cast<size_t>(num_experts())}, num_ranks());
   }
 
   int num_experts() const { return load.rows_per_expert_size(); }

@@ -24,6 +24,7 @@ def report(session: Session, layer: str, counts: object, dropped: object) -> Non
 
     _check_beside("counts", counts, device, "the session works")
     check("counts", counts, device, shape=["experts"])
+    on_device: Tensor | None
     if isinstance(dropped, Tensor):
         on_device = _check_beside("dropped", dropped, device, "counts is")
     else:

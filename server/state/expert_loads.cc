@@ -38,11 +38,10 @@ v1::GetExpertsResponse::Layer DescribeLayer(const std::string& name, const Exper
 
 absl::Status ExpertLoads::Load(const Records& records) {
   is_incomplete_ = !records.OfKind(kLostLoadKind).empty();
-  return records.ForEach<v1::ExpertLoad>(kExpertLoadKind,
-                                         [&](const std::string&, const v1::ExpertLoad& load) {
-                                           if (!IsWellFormed(load) || !sums_.Add(load))
-                                             is_incomplete_ = true;
-                                         });
+  const auto add = [&](const std::string&, const v1::ExpertLoad& load) {
+    is_incomplete_ |= !IsWellFormed(load) || !sums_.Add(load);
+  };
+  return records.ForEach<v1::ExpertLoad>(kExpertLoadKind, add);
 }
 
 void ExpertLoads::Save(Changes& changes) {
@@ -83,8 +82,11 @@ absl::StatusOr<v1::GetExpertsResponse> ExpertLoads::Describe(const v1::GetExpert
                                       "' has any load; `muster experts` lists those that have"));
   }
   auto& layers = *response.mutable_layers();
-  std::stable_sort(layers.pointer_begin(), layers.pointer_end(),
-                   [](const auto* a, const auto* b) { return NaturalLess(a->name(), b->name()); });
+  std::sort(layers.pointer_begin(), layers.pointer_end(), [](const auto* a, const auto* b) {
+    if (a->name() != b->name()) return NaturalLess(a->name(), b->name());
+    return std::pair(a->rows_per_expert_size(), a->rows_per_rank_size()) <
+           std::pair(b->rows_per_expert_size(), b->rows_per_rank_size());
+  });
   return response;
 }
 
