@@ -76,7 +76,7 @@ class FaultyJob(Cluster):
         for host in HOSTS:
             skew = "unshare --time --monotonic 86400" if self.network and host == "n1" else ""
             agent = f"muster-worker --host {host} --nproc {shape.world // len(HOSTS)} --device cpu"
-            self.start(host, f"{skew} {agent} -- {build / 'bench/faulty_worker'} {shape.groups}")
+            self.start(host, f"{skew} {agent} -- {build / 'libexec/muster-demo'} {shape.groups}")
 
     def close(self) -> None:
         if self.ask("status")["state"] == "running":

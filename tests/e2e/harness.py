@@ -100,7 +100,7 @@ class Job:
         wait_for(lambda: self.ask("status")["step"] >= step)
 
     def plant(self, fault):
-        """For bench/faulty_worker.cc. None ends the fault."""
+        """For worker/demo/main.cc. None ends the fault."""
         if fault is None:
             (self.directory / "fault").unlink()
         else:

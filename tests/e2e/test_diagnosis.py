@@ -5,7 +5,7 @@ import signal
 
 from harness import BUILD, wait_for
 
-WORKER = (BUILD / "bench" / "faulty_worker", "tp", "dp", "world")
+WORKER = (BUILD / "libexec" / "muster-demo", "tp", "dp", "world")
 
 
 def start(job, flags=""):
