@@ -1,15 +1,28 @@
 #include "server/state/host_facts.h"
 
+#include "control/limits.h"
+
 namespace muster::server {
 namespace {
 
 constexpr char kFactsKind[] = "facts";
+constexpr size_t kMaxFactBytesOfJob = 64 * kMiB;
 
 }  // namespace
 
-void HostFacts::Load(const Records& records) { by_host_ = records.OfKind(kFactsKind); }
+void HostFacts::Load(const Records& records) {
+  by_host_ = records.OfKind(kFactsKind);
+  for (const auto& [host, bytes] : by_host_) num_bytes_ += host.size() + bytes.size();
+}
 
 void HostFacts::Set(const std::string& host, const v1::Facts& facts) {
+  if (const auto old = by_host_.extract(host)) num_bytes_ -= host.size() + old.mapped().size();
+  const size_t size = host.size() + facts.ByteSizeLong();
+  if (num_bytes_ + size > kMaxFactBytesOfJob) {
+    unsaved_.Erase(kFactsKind, host);
+    return;
+  }
+  num_bytes_ += size;
   unsaved_.Put(kFactsKind, host, by_host_[host] = facts.SerializeAsString());
 }
 

@@ -13,11 +13,13 @@ class HostFacts {
   void Load(const Records& records);
   void Save(Changes& changes) { changes.Append(std::exchange(unsaved_, {})); }
 
+  // A host for whose facts there is no room has none.
   void Set(const std::string& host, const v1::Facts& facts);
   v1::ListFactsResponse List() const;
 
  private:
   Records::Values by_host_;  // Serialised.
+  size_t num_bytes_ = 0;
   Changes unsaved_;
 };
 

@@ -32,9 +32,11 @@ class LaunchingAgent final : public AgentLoop {
     return Error(StatusCode::kAborted, "the job has failed: ", crew_->failure());
   }
 
-  Result<Admission> Attach(const ipc::Request& request, pid_t /*caller*/) override {
+  Result<Admission> Attach(const ipc::Request& request, pid_t caller) override {
     MUSTER_RETURN_IF_ERROR(GenerationFor(request.generation).status());
-    return crew_->Attach(request.local_rank);
+    Result<Admission> admission = crew_->Attach(request.local_rank);
+    if (admission.ok() && request.local_rank == 0) facts().SetTrainer(caller);
+    return admission;
   }
 
   void OnSignal(int signal) override {

@@ -54,6 +54,7 @@ void AgentLoop::On(const DaemonLink::Connected& connected) {
   link_error_ = absl::OkStatus();
   batcher().OnReconnected();
   port_.OnReconnected();
+  facts_.OnReconnected();
 }
 
 void AgentLoop::On(const DaemonLink::Disconnected& disconnected) {
@@ -92,6 +93,7 @@ void AgentLoop::Report() {
   const auto fill = [this](v1::Report& report, bool with_timings) { FillIn(report, with_timings); };
   if (std::optional<v1::Report> report =
           reporter_.Next(now_, directive_, are_workers_gone(), fill)) {
+    facts_.AddTo(*report);
     v1::AgentMessage message;
     *message.mutable_report() = *std::move(report);
     link_.Send(std::move(message));

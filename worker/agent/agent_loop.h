@@ -3,6 +3,7 @@
 #include "control/process.h"
 #include "worker/agent/agent.h"
 #include "worker/agent/daemon_link.h"
+#include "worker/agent/facts.h"
 #include "worker/agent/reporter.h"
 #include "worker/agent/worker_port.h"
 
@@ -41,6 +42,7 @@ class AgentLoop : protected Reception {
   const v1::Directive& directive() const { return directive_; }  // The latest.
   const std::string& address() const { return address_; }        // This host's.
   Batcher& batcher() { return reporter_.batcher(); }
+  FactFinder& facts() { return facts_; }
   void ReportSoon() { reporter_.Hurry(); }
 
   bool is_connected() const { return connected_; }  // The current stream has brought a directive.
@@ -66,6 +68,7 @@ class AgentLoop : protected Reception {
   WorkerPort port_;
   DaemonLink link_;
   Reporter reporter_;
+  FactFinder facts_;
   v1::Directive directive_;
   std::string address_;
 
