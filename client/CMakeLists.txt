@@ -1,11 +1,14 @@
 find_package(nlohmann_json REQUIRED)
 
-add_library(muster_client STATIC client.cc exec/launch_shape.cc local_daemon.cc)
+add_library(muster_client STATIC client.cc comparison.cc exec/launch_shape.cc local_daemon.cc
+            setup_comparison.cc timeline.cc)
 target_link_libraries(muster_client PUBLIC muster_control)
 
-muster_program(muster cli/answer.cc cli/commands.cc cli/credentials.cc cli/diagnosis.cc
+muster_program(muster cli/answer.cc cli/commands.cc cli/credentials.cc cli/demo.cc
+               cli/diagnosis.cc cli/diff.cc cli/trace.cc
                cli/experts.cc cli/json.cc cli/main.cc
                cli/run.cc cli/selftest.cc cli/table.cc cli/text.cc exec/companions.cc exec/exec.cc
                exec/signal_relay.cc)
+set_target_properties(muster PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(muster PRIVATE muster_client nlohmann_json::nlohmann_json)
-add_dependencies(muster musterd muster-selftest muster-worker)
+add_dependencies(muster musterd muster-demo muster-selftest muster-worker)

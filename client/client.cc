@@ -246,6 +246,11 @@ absl::StatusOr<v1::GetDiagnosisResponse> Client::GetDiagnosis() {
   return Call(&Stub::GetDiagnosis, v1::GetDiagnosisRequest());
 }
 
+absl::StatusOr<v1::GetStragglersResponse> Client::GetStragglers(
+    const v1::GetStragglersRequest& request) {
+  return Call(&Stub::GetStragglers, request);
+}
+
 absl::StatusOr<v1::ListFactsResponse> Client::ListFacts() {
   return Call(&Stub::ListFacts, v1::ListFactsRequest());
 }
@@ -278,7 +283,7 @@ absl::StatusOr<v1::GetStragglersResponse> Client::FindStragglers() {
   if (!sampling.ok() && !absl::IsFailedPrecondition(sampling)) return sampling;
   for (const absl::Time deadline = absl::Now() + timeout_; absl::Now() < deadline;
        absl::SleepFor(kPollInterval)) {
-    MUSTER_ASSIGN_OR_RETURN(auto answer, Call(&Stub::GetStragglers, v1::GetStragglersRequest()));
+    MUSTER_ASSIGN_OR_RETURN(auto answer, GetStragglers({}));
     if (!answer.is_sampling()) return answer;
   }
   return absl::DeadlineExceededError(

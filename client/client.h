@@ -34,6 +34,7 @@ class Client {
   absl::StatusOr<v1::GetExpertsResponse> GetExperts(const v1::GetExpertsRequest& request);
   absl::StatusOr<v1::ListRecordsResponse> ListRecords(const v1::ListRecordsRequest& request);
   absl::StatusOr<v1::GetDiagnosisResponse> GetDiagnosis();
+  absl::StatusOr<v1::GetStragglersResponse> GetStragglers(const v1::GetStragglersRequest& request);
   absl::StatusOr<v1::ListFactsResponse> ListFacts();
   absl::StatusOr<v1::GetStacksResponse> GetSavedStacks(const std::string& where);
   // Also waits a moment for the daemon to let go of the folder, so that a new job can start there.

@@ -55,7 +55,7 @@ if(MUSTER_PROGRAMS)
             server/guests_test.cc
             server/joining_test.cc server/lifecycle_test.cc server/limits_test.cc
             server/profiling_test.cc server/simulation_test.cc server/spares_test.cc
-            server/timings_test.cc server/test_cluster.cc
+            server/timings_test.cc server/test_cluster.cc client/comparison_test.cc
     LIBRARIES muster_agent muster_client muster_state)
 
   # For the end-to-end tests, which pytest runs.

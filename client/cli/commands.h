@@ -1,6 +1,7 @@
 // What each command that starts no job does, once its flags have been read.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -31,6 +32,8 @@ struct Arguments {
   bool cuda_profiler = false;
   bool check = false;
   bool hosts_only = false;
+  std::array<std::string, 2> compared_jobs;
+  std::string trace_file;
   bool saved = false;
   std::string layer;
 };
@@ -60,6 +63,8 @@ absl::Status Why(client::Client& client, const Arguments& arguments);
 absl::Status Stacks(client::Client& client, const Arguments& arguments);
 absl::Status Stragglers(client::Client& client, const Arguments& arguments);
 absl::Status Experts(client::Client& client, const Arguments& arguments);
+absl::Status Diff(client::Client& client, const Arguments& arguments);
+absl::Status Trace(client::Client& client, const Arguments& arguments);
 absl::Status Stop(client::Client& client, const Arguments& arguments);
 
 }  // namespace muster::cli

@@ -3,6 +3,7 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/credentials.h"
+#include "client/cli/demo.h"
 #include "client/cli/run.h"
 #include "client/cli/selftest.h"
 #include "client/exec/exec.h"
@@ -26,6 +27,8 @@ class Cli {
     AddQueries();
     AddProfile();
     AddDiagnosis();
+    AddComparing();
+    AddDemo();
     AddSelftest();
     AddCredentials();
     Add(app_, "stop", "End the job", Stop);
@@ -42,6 +45,7 @@ class Cli {
       return Refuse("only `muster run` and `exec` take a COMMAND after --");
     }
     if (selftest_.app->parsed()) return StartSelftest();
+    if (app_.got_subcommand("demo")) return Demo(arguments_.job, fault_);
     if (app_.got_subcommand("credentials")) {
       return ReportOutcome(kProgram, MakeCredentials(credentials_));
     }
@@ -89,6 +93,11 @@ class Cli {
 
   void AddWhere(CLI::App& app) {
     AddList(app, "--where", arguments_.where, "Only these ranks: pp=1,tp=0, rank=0-3 or host=n2");
+  }
+
+  void AddStepRange(CLI::App& app) {
+    app.add_option("--steps", arguments_.step_range, "Only steps from A up to but not B")
+        ->type_name("A:B");
   }
 
   Launcher AddLauncher(const std::string& name, const std::string& description,
@@ -181,8 +190,7 @@ class Cli {
         Add(app_, "timings", "Show the profiled ops' timings", Timings, Output::kRows);
     AddList(timings, "--by", arguments_.by, "Split each op's row: rank, host, group, size, label");
     AddWhere(timings);
-    timings.add_option("--steps", arguments_.step_range, "Only steps from A up to but not B")
-        ->type_name("A:B");
+    AddStepRange(timings);
 
     Add(app_, "steps", "Show step times and losses", Steps, Output::kRows)
         .add_option("--last", arguments_.last, "Only the latest N [20 in a table, else all]")
@@ -209,6 +217,32 @@ class Cli {
         Output::kWatchable)
         .add_option("--layer", arguments_.layer, "Show each expert of this layer")
         ->type_name("NAME");
+  }
+
+  void AddComparing() {
+    CLI::App& diff =
+        Add(app_, "diff", "Say what got slower between two runs, and what differs", Diff);
+    diff.footer("Example:\n  muster diff .muster/previous/1 .muster");
+    diff.add_option("JOB_A", arguments_.compared_jobs[0], "The folder of the run to compare with")
+        ->required();
+    diff.add_option("JOB_B", arguments_.compared_jobs[1], "The folder of the run in question")
+        ->required();
+
+    CLI::App& trace = Add(app_, "trace", "Write the timed ops as a timeline for Perfetto", Trace);
+    trace.footer("Example:\n  muster trace -o trace.json --where pp=0 --steps 100:110");
+    trace.add_option("-o,--output", arguments_.trace_file, "The file to write")
+        ->type_name("FILE")
+        ->required();
+    AddWhere(trace);
+    AddStepRange(trace);
+  }
+
+  void AddDemo() {
+    CLI::App& demo =
+        *app_.add_subcommand("demo", "Run a faulty job on this machine, to try Muster on");
+    AddJobFlag(demo, arguments_.job);
+    AddTimeoutFlag(demo, arguments_.job);
+    demo.add_option("--fault", fault_, "What goes wrong [hang]")->type_name("hang|slow|crash");
   }
 
   void AddProfile() {
@@ -306,6 +340,7 @@ class Cli {
   bool is_required_ = false;
   Launcher selftest_;
   std::string engine_;
+  std::string fault_ = "hang";
   CredentialsRequest credentials_;
   DaemonOptions daemon_;
   AgentOptions agent_;

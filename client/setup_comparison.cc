@@ -1,0 +1,105 @@
+// The part of a comparison that is about what the runs were given, not what they did.
+#include <map>
+#include <set>
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_join.h>
+
+#include "client/comparison.h"
+#include "common/text.h"
+#include "control/convert.h"
+
+namespace muster::client {
+namespace {
+
+using HostNames = std::set<std::string>;
+using HostsByValue = std::map<std::optional<std::string>, HostNames>;
+
+std::string NameSome(const HostNames& hosts) {
+  constexpr size_t kNamed = 4;
+  std::vector<std::string> names(hosts.begin(), hosts.end());
+  std::ranges::sort(names, NaturalLess);
+  names.resize(std::min(names.size(), kNamed));
+  return absl::StrJoin(names, ", ") +
+         (hosts.size() > kNamed ? StrCat(" and ", hosts.size() - kNamed, " more") : "");
+}
+
+HostNames HostsOf(const RunRecord& run) {
+  HostNames names;
+  for (const v1::Host& host : run.topology.hosts()) names.insert(host.name());
+  return names;
+}
+
+std::string DescribeHosts(const HostNames& own, const HostNames& others) {
+  HostNames only = own;
+  for (const std::string& name : others) only.erase(name);
+  if (only.size() == own.size()) return NameSome(own);
+  const std::string shared = StrCat(own.size() - only.size(), " in both");
+  return only.empty() ? shared : StrCat(NameSome(only), ", and ", shared);
+}
+
+std::optional<std::string> LayoutOf(const RunRecord& run) {
+  const absl::StatusOr<Layout> layout = FromProto(run.status.layout());
+  return layout.ok() ? std::optional(layout->ToString()) : std::nullopt;
+}
+
+// By name. Hosts that have left the job do not count.
+std::map<std::string, HostsByValue> FactsOf(const RunRecord& run) {
+  const HostNames present = HostsOf(run);
+  std::map<std::string, HostsByValue> facts;
+  HostNames reporting;
+  for (const v1::ListFactsResponse::Entry& entry : run.facts.entries()) {
+    for (const std::string& host : entry.hosts()) {
+      if (!present.contains(host)) continue;
+      facts[entry.name()][entry.value()].insert(host);
+      reporting.insert(host);
+    }
+  }
+  for (auto& [name, values] : facts) {
+    HostNames without = reporting;
+    for (const auto& [value, hosts] : values) {
+      for (const std::string& host : hosts) without.erase(host);
+    }
+    if (!without.empty()) values[std::nullopt] = std::move(without);
+  }
+  return facts;
+}
+
+std::optional<std::string> DescribeValues(const HostsByValue& values) {
+  constexpr size_t kShown = 4;
+  if (values.size() < 2) return values.empty() ? std::nullopt : values.begin()->first;
+  std::vector<std::string> parts;
+  for (const auto& [value, hosts] : values) {
+    if (parts.size() == kShown) {
+      parts.push_back(Plural(std::ssize(values) - std::ssize(parts), "more value"));
+      break;
+    }
+    parts.push_back(StrCat(value.value_or("none"), " on ", NameSome(hosts)));
+  }
+  return absl::StrJoin(parts, "; ");
+}
+
+}  // namespace
+
+std::vector<SetupDifference> CompareSetups(const RunRecord& a, const RunRecord& b) {
+  std::vector<SetupDifference> differences;
+  if (LayoutOf(a) != LayoutOf(b)) differences.push_back({"layout", {LayoutOf(a), LayoutOf(b)}});
+  if (const HostNames in_a = HostsOf(a), in_b = HostsOf(b); in_a != in_b) {
+    differences.push_back({"hosts", {DescribeHosts(in_a, in_b), DescribeHosts(in_b, in_a)}});
+  }
+  std::map<std::string, HostsByValue> of_a = FactsOf(a);
+  std::map<std::string, HostsByValue> of_b = FactsOf(b);
+  if (of_a.empty() || of_b.empty()) return differences;
+  for (const auto& [name, values] : of_b) of_a.try_emplace(name);
+  const auto same_value = [](const auto& x, const auto& y) { return x.first == y.first; };
+  for (const bool is_setting : {false, true}) {
+    for (const auto& [name, values] : of_a) {
+      if (absl::ascii_isupper(name[0]) != is_setting) continue;
+      if (std::ranges::equal(values, of_b[name], same_value)) continue;
+      differences.push_back({name, {DescribeValues(values), DescribeValues(of_b[name])}});
+    }
+  }
+  return differences;
+}
+
+}  // namespace muster::client

@@ -1,0 +1,137 @@
+"""`muster diff`, `trace` and `demo`."""
+
+import json
+import re
+import signal
+import subprocess
+from collections import defaultdict
+
+import pytest
+from harness import BUILD, is_alive, wait_for
+
+WORKER = f"{BUILD / 'libexec' / 'muster-demo'} tp dp"
+DAY = 86400
+
+
+def start(job, flags, hosts, prefix=""):
+    """Four ranks. The second host's agent runs under `prefix`."""
+    job.start(f"musterd --world 4 --tp 2 {flags}")
+    for host, before in zip(hosts, ("", prefix), strict=True):
+        job.start(f"{before} muster-worker --nproc 2 --host {host} -- {WORKER}")
+    job.ask("status --wait")
+    job.wait_for_step(10)
+
+
+def test_diff_names_the_late_rank_and_what_else_differs(job):
+    start(job, "--profile", ("n1", "n2"))
+    job.ask("stop")
+    job.plant("late 3 0 120")
+    start(job, "--profile", ("n1", "n3"), "env NCCL_ALGO=Tree NCCL_TOKEN=hunter2")
+
+    diff = job.ask("diff .muster/previous/1 .muster")
+    assert (diff["a"]["state"], diff["b"]["state"]) == ("finished", "running")
+    assert (diff["verdict"], diff["notes"]) == ("slower", [])
+    assert (diff["causes"][0]["kind"], diff["causes"][0]["ranks"]) == ("waiting", [3])
+    assert {(row["op"], row["group"], row["size"]) for row in diff["ops"]} == {
+        ("all_reduce", "tp", 4),
+        ("all_reduce", "dp", 4),
+    }
+    assert diff["setup"] == [
+        {"name": "hosts", "a": "n2, and 1 in both", "b": "n3, and 1 in both"},
+        {"name": "NCCL_ALGO", "a": None, "b": "none on n1; Tree on n3"},
+        {"name": "NCCL_TOKEN", "a": None, "b": "none on n1; (hidden) on n3"},
+    ]
+    job.ask("stop")
+    assert b"hunter2" not in (job.folder / "state.db").read_bytes()
+    text = job.run("muster diff .muster .muster/previous/1").stdout
+    assert "B is faster" in text
+    assert "waiting for rank 3 (host n3) in A" in text
+    assert "Tree on n3" in text
+
+    job.run("muster run --job bare -n 1 -- true")
+    diff = job.ask("diff .muster bare")
+    assert (diff["verdict"], diff["causes"], diff["b"]["step_ms"]) == ("unknown", [], None)
+    assert any("B has no timings" in note for note in diff["notes"])
+    assert diff["setup"][0]["name"] == "layout"
+    assert "'nowhere' is no job's folder" in job.run("muster diff bare nowhere", status=1).stderr
+
+
+def read_trace(file):
+    """The ranks' names in the order shown, and the ops by rank."""
+    events = json.loads(file.read_text())["traceEvents"]
+    names = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
+    order = {e["pid"]: e["args"]["sort_index"] for e in events if e["name"] == "process_sort_index"}
+    tracks = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
+    ops = defaultdict(list)
+    for event in events:
+        if event.get("cat") == "op":
+            ops[int(names[event["pid"]].split()[1])].append(event | {"track": tracks[event["tid"]]})
+    return [names[pid] for pid in sorted(names, key=order.get)], ops
+
+
+def test_trace_sorts_by_coordinates_and_spoils_no_file(job):
+    start(job, "--order dp-tp-cp-ep-pp --profile", ("a1", 'n"2\\'))
+    job.ask("stop")
+    file = job.directory / "trace.json"
+    answer = job.ask("trace -o trace.json --steps 2:5")
+    assert [answer[key] for key in ("ranks", "ops", "first_step", "last_step")] == [4, 24, 2, 4]
+    names, ops = read_trace(file)
+    assert names[1] == 'rank 2 (host n"2\\, tp=1 cp=0 dp=0 pp=0 ep=0)'
+    assert [name.split()[1] for name in names] == ["0", "2", "1", "3"]
+    assert sorted((op["track"], op["args"]["step"]) for op in ops[3]) == [
+        (f"group {group}", step) for group in ("dp", "tp") for step in (2, 3, 4)
+    ]
+    job.ask("trace -o trace.json --where tp=1")
+    assert sorted(read_trace(file)[1]) == [2, 3]
+
+    before = file.read_bytes(), sorted(job.directory.iterdir())
+    for flags, status, cause in (
+        ("-o trace.json --steps 99999:", 1, "no timings are held"),
+        ("-o trace.json --where tp=7", 2, "tp"),
+        ("-o no/trace.json", 1, "No such file"),
+        ("-o .muster", 1, "Is a directory"),
+    ):
+        assert cause in job.run(f"muster trace {flags}", status=status).stderr
+    short_of_room = "trap '' XFSZ; ulimit -f 1; exec muster trace -o trace.json"
+    assert "File too large" in job.run("sh -c", short_of_room, status=1).stderr
+    assert (file.read_bytes(), sorted(job.directory.iterdir())) == before
+
+
+def test_trace_puts_a_host_whose_clock_is_a_day_ahead_in_its_place(job):
+    skewed = f"unshare --time --monotonic {DAY} --fork --kill-child"
+    if subprocess.run([*skewed.split(), "true"], capture_output=True).returncode != 0:
+        pytest.skip("time namespaces cannot be used here")
+    start(job, "--profile", ("n1", "n2"), skewed)
+    job.ask("stop")
+    job.ask("trace -o trace.json --steps :10")
+    _, ops = read_trace(job.directory / "trace.json")
+    here, there = ([op for op in ops[r] if op["track"].startswith("group dp")] for r in (0, 2))
+    assert len(here) == len(there) == 10
+    # Neither can finish an all_reduce before the other begins it. The slack is for a busy machine.
+    for one, other in (*zip(here, there, strict=True), *zip(there, here, strict=True)):
+        assert one["ts"] + one["dur"] > other["ts"] - 1e6
+
+
+@pytest.mark.parametrize("fault", ["hang", "slow", "crash"])
+def test_the_command_that_the_demo_prints_names_the_planted_rank(job, fault):
+    demo = job.start(f"muster demo --fault {fault} --job", "it's mine")
+    command = wait_for(lambda: re.search(r"^    (muster .*)\n", demo.output, re.MULTILINE))[1]
+    assert "Rank 2 " in demo.output
+    answer = job.run("sh -c", f"cd / && {command}").stdout
+    wanted = {"hang": r"^absent +rank 2 ", "slow": r"^RANK .*\n +2 ", "crash": r"^dead +rank 2 "}
+    assert re.search(wanted[fault], answer), answer
+
+    job.env["MUSTER_JOB"] = "it's mine"
+    pids = job.pids()
+    if fault == "hang":
+        assert "another musterd" in job.run("muster demo", status=1).stderr
+        demo.send_signal(signal.SIGINT)
+    elif fault == "slow":
+        job.run("sh -c", re.search(r"Ctrl-C, or (.*)", demo.output)[1])
+    assert demo.finish() == 0
+    assert job.ask("status")["state"] == ("failed" if fault == "crash" else "finished")
+    assert not any(map(is_alive, pids))
+
+
+def test_the_demo_knows_its_faults(job):
+    assert "hang, slow and crash" in job.run("muster demo --fault fire", status=2).stderr
