@@ -38,9 +38,16 @@ std::string DescribeHosts(const HostNames& own, const HostNames& others) {
   return only.empty() ? shared : StrCat(NameSome(only), ", and ", shared);
 }
 
-std::optional<std::string> LayoutOf(const RunRecord& run) {
+std::vector<std::string> LayoutOf(const RunRecord& run) {
   const absl::StatusOr<Layout> layout = FromProto(run.status.layout());
-  return layout.ok() ? std::optional(layout->ToString()) : std::nullopt;
+  return SplitList(layout.ok() ? layout->ToString() : "");
+}
+
+// Only what is not as in the other run, such as "tp=2 dp=4".
+std::optional<std::string> DescribeLayout(const RunRecord& run, const RunRecord& other) {
+  std::vector<std::string> parts = LayoutOf(run);
+  for (const std::string& shared : LayoutOf(other)) std::erase(parts, shared);
+  return parts.empty() ? std::nullopt : std::optional(absl::StrJoin(parts, " "));
 }
 
 // By name. Hosts that have left the job do not count.
@@ -83,7 +90,9 @@ std::optional<std::string> DescribeValues(const HostsByValue& values) {
 
 std::vector<SetupDifference> CompareSetups(const RunRecord& a, const RunRecord& b) {
   std::vector<SetupDifference> differences;
-  if (LayoutOf(a) != LayoutOf(b)) differences.push_back({"layout", {LayoutOf(a), LayoutOf(b)}});
+  if (LayoutOf(a) != LayoutOf(b)) {
+    differences.push_back({"layout", {DescribeLayout(a, b), DescribeLayout(b, a)}});
+  }
   if (const HostNames in_a = HostsOf(a), in_b = HostsOf(b); in_a != in_b) {
     differences.push_back({"hosts", {DescribeHosts(in_a, in_b), DescribeHosts(in_b, in_a)}});
   }

@@ -52,7 +52,7 @@ def test_diff_names_the_late_rank_and_what_else_differs(job):
     diff = job.ask("diff .muster bare")
     assert (diff["verdict"], diff["causes"], diff["b"]["step_ms"]) == ("unknown", [], None)
     assert any("B has no timings" in note for note in diff["notes"])
-    assert diff["setup"][0]["name"] == "layout"
+    assert diff["setup"][0]["a"] == "world=4 tp=2 dp=2 etp=2 edp=2"
     assert "'nowhere' is no job's folder" in job.run("muster diff bare nowhere", status=1).stderr
 
 
