@@ -74,6 +74,16 @@ std::vector<Track> TracksOf(std::vector<Slice> slices) {
   return tracks;
 }
 
+// "rank 5 (tp=1 dp=2) n2". A viewer has little room, so axes of size 1 are left out.
+std::string TitleOf(const Layout& layout, int rank, const std::string& host) {
+  std::string place;
+  for (const Axis axis : {Axis::kTp, Axis::kCp, Axis::kDp, Axis::kPp, Axis::kEp}) {
+    if (layout.size(axis) > 1)
+      place += StrCat(NameOf(axis), "=", layout.Coordinate(rank, axis), " ");
+  }
+  return StrCat("rank ", rank, place.empty() ? " " : StrCat(" (", Trim(place), ") "), host);
+}
+
 }  // namespace
 
 std::vector<RankTimeline> LayOutTimeline(const v1::ListRecordsResponse& records,
@@ -100,8 +110,7 @@ std::vector<RankTimeline> LayOutTimeline(const v1::ListRecordsResponse& records,
     for (const Axis axis : {Axis::kPp, Axis::kDp, Axis::kCp, Axis::kTp}) {
       place.push_back(is_placed ? layout->Coordinate(rank, axis) : kMaxWorldSize + rank);
     }
-    sorted[place] = {rank,
-                     is_placed ? DescribeRank(*layout, rank, hosts[rank]) : StrCat("rank ", rank),
+    sorted[place] = {rank, is_placed ? TitleOf(*layout, rank, hosts[rank]) : StrCat("rank ", rank),
                      TracksOf(std::move(slices))};
   }
   std::vector<RankTimeline> timelines;

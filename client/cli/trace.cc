@@ -187,7 +187,7 @@ absl::Status Trace(client::Client& client, const Arguments& arguments) {
   return Print(StrCat(Printable(arguments.trace_file), " has ", Plural(extent.num_ops, "op"),
                       " of ", Plural(std::ssize(timelines), "rank"), ", in steps ",
                       extent.first_step, " to ", extent.last_step,
-                      ". Open it in ui.perfetto.dev or chrome://tracing.\n"));
+                      ". Open it in ui.perfetto.dev.\n"));
 }
 
 }  // namespace muster::cli

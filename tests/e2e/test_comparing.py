@@ -76,7 +76,7 @@ def test_trace_sorts_by_coordinates_and_spoils_no_file(job):
     answer = job.ask("trace -o trace.json --steps 2:5")
     assert [answer[key] for key in ("ranks", "ops", "first_step", "last_step")] == [4, 24, 2, 4]
     names, ops = read_trace(file)
-    assert names[1] == 'rank 2 (host n"2\\, tp=1 cp=0 dp=0 pp=0 ep=0)'
+    assert names[1] == 'rank 2 (tp=1 dp=0) n"2\\'
     assert [name.split()[1] for name in names] == ["0", "2", "1", "3"]
     assert sorted((op["track"], op["args"]["step"]) for op in ops[3]) == [
         (f"group {group}", step) for group in ("dp", "tp") for step in (2, 3, 4)
