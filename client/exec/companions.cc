@@ -18,6 +18,7 @@
 #include "control/first_selection.h"
 #include "control/host_directory.h"
 #include "control/launcher_line.h"
+#include "control/log.h"
 #include "control/observer_variables.h"
 
 namespace muster::cli {
@@ -95,6 +96,7 @@ absl::Status Companions::StartDaemon() {
   flags.insert(flags.end(), {"--guests", "--fresh"});
   const UniqueFd log = OpenLog(folder_.daemon_log());
   if (!log.valid()) return ErrnoError("cannot open " + folder_.daemon_log().string());
+  const off_t log_size = lseek(log.get(), 0, SEEK_END);
   absl::StatusOr<client::LocalDaemon> daemon = client::LocalDaemon::Start(
       folder_, std::move(flags), client::LocalDaemon::Errors::kOnStderr, log.get());
   if (!daemon.ok() && daemon.status().message().empty()) {
@@ -102,6 +104,7 @@ absl::Status Companions::StartDaemon() {
   }
   if (!daemon.ok()) return daemon.status();
   daemon_ = std::move(daemon->process);
+  if (request_.daemon.stall_after_seconds > 0) log_read_to_ = log_size;
   return absl::OkStatus();
 }
 
@@ -171,6 +174,18 @@ std::string Companions::LookForLoss() {
     return StrCat("musterd ", DescribeEnding(*ending), "; see ", folder_.daemon_log().string());
   }
   return "";
+}
+
+std::vector<std::string> Companions::TakeStallReport() {
+  std::vector<std::string> lines;
+  if (log_read_to_ < 0) return lines;
+  std::ifstream log(folder_.daemon_log());
+  log.seekg(log_read_to_);
+  for (std::string line; std::getline(log, line) && !log.eof(); log_read_to_ = log.tellg()) {
+    const size_t mark = line.find(kStallMark);
+    if (mark != std::string::npos) lines.push_back(line.substr(mark));
+  }
+  return lines;
 }
 
 bool Companions::TakeStop() {

@@ -24,6 +24,8 @@ class Companions {
 
   // What has become of one that has ended too early, once. Otherwise "".
   std::string LookForLoss();
+  // What the daemon has logged of stalls since the last call.
+  std::vector<std::string> TakeStallReport();
   // Whether `muster stop` has been given since the last call.
   bool TakeStop();
   // Has the launcher's end recorded, with its `failure` if any, and waits for the last reports.
@@ -50,7 +52,8 @@ class Companions {
 
   std::optional<Process> daemon_;
   std::optional<Process> agent_;
-  UniqueFd line_;  // To the agent.
+  UniqueFd line_;                    // To the agent.
+  std::streamoff log_read_to_ = -1;  // In the daemon's log, if it may report stalls.
   bool has_peers_;
   bool has_lost_agent_ = false;
   bool is_stop_due_ = false;

@@ -52,6 +52,7 @@ absl::StatusOr<int> Accompany(const ExecRequest& request, Companions* companions
       }
       warn_once("the job goes on, but " + loss);
     }
+    std::ranges::for_each(companions->TakeStallReport(), Warn);
     if (companions->TakeStop()) {
       Terminate(launcher.pid());
       has_warned = true;
@@ -60,6 +61,7 @@ absl::StatusOr<int> Accompany(const ExecRequest& request, Companions* companions
   if (companions != nullptr) {
     const std::string name = std::filesystem::path(request.agent.command[0]).filename();
     warn_once(companions->Finish(*ending == 0 ? "" : StrCat(name, " ", DescribeEnding(*ending))));
+    std::ranges::for_each(companions->TakeStallReport(), Warn);
   }
   return *ending;
 }

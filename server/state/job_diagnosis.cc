@@ -1,4 +1,5 @@
 // The part of Job that has workers show more than they usually do.
+#include "control/log.h"
 #include "server/diagnosis/lateness.h"
 #include "server/state/job.h"
 
@@ -67,7 +68,7 @@ v1::GetStragglersResponse Job::Stragglers(bool every_rank) const {
 void Job::WatchForStalls(absl::Time now) {
   const StallWatch::News news = stall_watch_.Advance(lifecycle_, roster_, stacks_, now);
   all_need_directives_ |= news.all_need_directives;
-  for (const std::string& line : news.lines) Alert(line);
+  for (const std::string& line : news.lines) Alert(StrCat(kStallMark, line));
   sampler_.Advance(roster_, now);
 }
 

@@ -6,11 +6,29 @@ import pytest
 from harness import ROOT
 
 
-@pytest.mark.parametrize("is_resumed", [False, True])
-def test_schema_version_1(job, is_resumed):
+def restore(job, version):
     job.folder.mkdir()
     database = sqlite3.connect(job.folder / "state.db")
-    database.executescript((ROOT / "tests" / "data" / "job-v1.sql").read_text())
+    database.executescript((ROOT / "tests" / "data" / f"job-v{version}.sql").read_text())
+    return database
+
+
+def test_schema_version_2(job):
+    restore(job, 2).close()
+    assert job.ask("why")["message"] == "the job has finished"
+    assert [event["kind"] for event in job.ask("events")["events"]] == ["change", *["info"] * 3]
+    [row] = job.ask("timings")["timings"]
+    assert (row["count"], row["bytes"], row["p50_us"]) == (6, 95616, 933.888)
+    assert job.ask("experts")["layers"][0]["rows_per_rank"] == [903, 1001]
+    trace = job.ask("trace -o trace.json")
+    assert (trace["ops"], trace["began"]) == (6, "2026-12-25T22:01:18.341877Z")
+    job.run("muster run -n 1 -- true")
+    assert "Ring" in job.run("muster diff .muster/previous/1 .muster").stdout
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_schema_version_1(job, is_resumed):
+    database = restore(job, 1)
     if is_resumed:
         (record,) = database.execute("SELECT value FROM records WHERE kind = 'job'").fetchone()
         running = record + b"\x20\x02\x28\x02"  # A later state and order replace the earlier.

@@ -1,12 +1,15 @@
 """`why`, `stacks` and `stragglers` on a job that knows nothing of Muster."""
 
+from harness import wait_for
 from test_observer import FORK, JOBS, LOOPBACK
 
 
-def start(job, pair):
-    job.start(f"muster exec -- {FORK} 4 {JOBS / 'faulty.py'} torch._dynamo -- {pair}", env=LOOPBACK)
+def start(job, pair, flags=""):
+    script = f"{JOBS / 'faulty.py'} torch._dynamo -- {pair}"
+    launch = job.start(f"muster exec {flags} -- {FORK} 4 {script}", env=LOOPBACK)
     job.ask("status --wait")
     job.wait_for_step(10)
+    return launch
 
 
 def test_in_a_pipeline_a_late_rank_an_absent_one_and_one_that_holds_the_gil(job):
@@ -34,9 +37,10 @@ def test_in_a_pipeline_a_late_rank_an_absent_one_and_one_that_holds_the_gil(job)
 
 
 def test_a_rank_that_issues_another_op_is_the_minority(job):
-    start(job, "tp")
+    launch = start(job, "tp", "--stall-after 2")
     job.plant("wrong 3 2 0")
     why = job.wait_for_verdict()
     assert (why["verdict"], why["culprits"], why["group"]) == ("mismatch", [3], "world")
     assert f"issued broadcast in place of all_reduce #{why['seq']}" in why["message"]
+    wait_for(lambda: why["message"] in launch.output and "in broadcast" in launch.output)
     job.ask("stop")
