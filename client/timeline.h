@@ -24,8 +24,8 @@ struct Track {
 
 struct RankTimeline {
   int rank = 0;
-  std::string name;  // With its coordinates and its host.
-  std::vector<Track> tracks;
+  std::string name;           // With its coordinates and its host.
+  std::vector<Track> tracks;  // The first has its steps.
 };
 
 // The ranks that have records, by pp, dp, cp and tp. It points into `records`.

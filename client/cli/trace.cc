@@ -49,14 +49,15 @@ class TraceWriter {
   bool Write(const Timelines& timelines, const Json& about) {
     text_ =
         StrCat(R"({"displayTimeUnit":"ms","otherData":)", Trim(Line(about)), R"(,"traceEvents":[)");
-    // Some viewers sort by these ids and not by the index, and take a thread's to be unique.
-    auto thread = static_cast<int>(timelines.size());
-    for (int process = 0; const client::RankTimeline& timeline : timelines) {
-      Name("process", ++process, 0, timeline.name);
+    // Perfetto sorts processes by how many slices they have, whatever their sort index, but threads
+    // by their ids. So the job is one process, and every track of every rank a thread.
+    text_ += R"({"ph":"M","pid":1,"name":"process_name","args":{"name":"ranks"}})";
+    for (int thread = 1; const client::RankTimeline& timeline : timelines) {
       for (const client::Track& track : timeline.tracks) {
-        Name("thread", process, ++thread, track.name);
+        const bool is_first = &track == timeline.tracks.data();
+        Name(++thread, is_first ? timeline.name : StrCat("rank ", timeline.rank, ": ", track.name));
         for (const client::Slice& slice : track.slices) {
-          Add(slice, process, thread);
+          Add(slice, thread);
           if (text_.size() >= kMiB && !Flush()) return false;
         }
       }
@@ -66,22 +67,23 @@ class TraceWriter {
   }
 
  private:
-  void Begin(const char* phase, int process, int thread) {
-    absl::StrAppendFormat(&text_, R"(%s{"ph":"%s","pid":%d,"tid":%d,)",
-                          std::exchange(separator_, ",\n"), phase, process, thread);
+  void Begin(const char* phase, int thread) {
+    absl::StrAppendFormat(&text_,
+                          ",\n"
+                          R"({"ph":"%s","pid":1,"tid":%d,)",
+                          phase, thread);
   }
 
-  void Name(const char* what, int process, int thread, const std::string& name) {
-    Begin("M", process, thread);
-    absl::StrAppendFormat(&text_, R"("name":"%s_name","args":{"name":%s}})", what,
-                          JsonString(name));
-    Begin("M", process, thread);
-    absl::StrAppendFormat(&text_, R"("name":"%s_sort_index","args":{"sort_index":%d}})", what,
-                          std::max(process, thread));
+  void Name(int thread, const std::string& name) {
+    Begin("M", thread);
+    absl::StrAppendFormat(&text_, R"("name":"thread_name","args":{"name":%s}})", JsonString(name));
+    Begin("M", thread);
+    absl::StrAppendFormat(&text_, R"("name":"thread_sort_index","args":{"sort_index":%d}})",
+                          thread);
   }
 
-  void Add(const client::Slice& slice, int process, int thread) {
-    Begin("X", process, thread);
+  void Add(const client::Slice& slice, int thread) {
+    Begin("X", thread);
     absl::StrAppendFormat(&text_, R"("ts":%s,"dur":%s,)",
                           AsMicroseconds(slice.begin_ns - origin_ns_),
                           AsMicroseconds(slice.end_ns - slice.begin_ns));
@@ -117,7 +119,6 @@ class TraceWriter {
   const int file_;
   const int64_t origin_ns_;
   std::string text_;
-  const char* separator_ = "\n";
   std::map<const v1::TimingSeries*, std::string> openings_;
 };
 

@@ -59,14 +59,13 @@ def test_diff_names_the_late_rank_and_what_else_differs(job):
 def read_trace(file):
     """The ranks' names in the order shown, and the ops by rank."""
     events = json.loads(file.read_text())["traceEvents"]
-    names = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
-    order = {e["pid"]: e["args"]["sort_index"] for e in events if e["name"] == "process_sort_index"}
-    tracks = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
+    names = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
     ops = defaultdict(list)
     for event in events:
         if event.get("cat") == "op":
-            ops[int(names[event["pid"]].split()[1])].append(event | {"track": tracks[event["tid"]]})
-    return [names[pid] for pid in sorted(names, key=order.get)], ops
+            rank, track = names[event["tid"]].removeprefix("rank ").split(": ")
+            ops[int(rank)].append(event | {"track": track})
+    return [name for _, name in sorted(names.items()) if ": " not in name], ops
 
 
 def test_trace_sorts_by_coordinates_and_spoils_no_file(job):
