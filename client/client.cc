@@ -134,7 +134,9 @@ auto Client::Call(Method method, const Request& request) {
   // In the folder itself, silence may mean no more than that a daemon is coming or going.
   for (const absl::Time deadline = absl::Now() + kChangeover;; absl::SleepFor(kPollInterval)) {
     auto response = attempt();
-    if (!absl::IsUnavailable(response.status())) return response;
+    // One that is shutting down cancels the calls that it has.
+    const absl::Status& status = response.status();
+    if (!absl::IsUnavailable(status) && !absl::IsCancelled(status)) return response;
     connection_.reset();
     if (absl::Now() >= deadline || !(folder_.has_database() || folder_.IsLocked())) return response;
   }
