@@ -78,8 +78,9 @@ std::vector<Track> TracksOf(std::vector<Slice> slices) {
 std::string TitleOf(const Layout& layout, int rank, const std::string& host) {
   std::string place;
   for (const Axis axis : {Axis::kTp, Axis::kCp, Axis::kDp, Axis::kPp, Axis::kEp}) {
-    if (layout.size(axis) > 1)
+    if (layout.size(axis) > 1) {
       place += StrCat(NameOf(axis), "=", layout.Coordinate(rank, axis), " ");
+    }
   }
   return StrCat("rank ", rank, place.empty() ? " " : StrCat(" (", Trim(place), ") "), host);
 }

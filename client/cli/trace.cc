@@ -101,8 +101,9 @@ class TraceWriter {
     }
     absl::StrAppendFormat(&text_, R"(%s,"step":%d,"bytes":%d)", opening, slice.step,
                           series.bytes(slice.index));
-    if (series.lane() != 0)
+    if (series.lane() != 0) {
       absl::StrAppendFormat(&text_, R"(,"seq":%d)", series.sequences(slice.index));
+    }
     text_ += "}}";
   }
 
