@@ -74,7 +74,7 @@ def test_a_late_rank_is_named_and_not_those_that_pass_its_delay_on(job):
     timings = job.ask("timings")
     assert (timings["timings"], timings["dropped"], timings["missing"]) == ([], 0, [])
     job.ask("stop")
-    assert job.ask("stragglers") == answer
+    assert job.ask("stragglers")["stragglers"] == [late]
 
 
 def test_a_job_that_shows_nothing_is_never_called_healthy(job):
