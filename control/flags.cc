@@ -103,6 +103,9 @@ void AddDaemonFlags(CLI::App& app, DaemonOptions& options) {
   app.add_option("--advertise", options.advertise,
                  "The address for connect.json [the one listened on, or this machine's]")
       ->type_name("HOST:PORT");
+  app.add_option("--http", options.http,
+                 "Where to serve the live page and /metrics. Port 0 is a free one [nowhere]")
+      ->type_name("HOST:PORT");
   AddTlsFlags(app, options.tls);
   app.add_option("--max-restarts", options.max_restarts,
                  "How many times to start all workers again after one fails [0]")

@@ -29,6 +29,7 @@ struct DaemonOptions {
   LayoutSpec layout;
   std::string listen = "127.0.0.1:0";
   std::string advertise;
+  std::string http;  // Empty for none.
   int max_restarts = 0;
   double stall_after_seconds = 0;  // 0 for never.
   bool fresh = false;

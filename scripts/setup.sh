@@ -12,7 +12,7 @@ nccl_extensions=nccl-extensions==0.1.0
 
 packages=(
   ccache cmake g++ grpc-proto libabsl-dev libcli11-dev libgloo-dev libgrpc++-dev libgrpc-dev
-  libhwy-dev libprotobuf-dev libspdlog-dev libsqlite3-dev libssl-dev ninja-build
+  libhwy-dev libmicrohttpd-dev libprotobuf-dev libspdlog-dev libsqlite3-dev libssl-dev ninja-build
   nlohmann-json3-dev pkgconf protobuf-compiler protobuf-compiler-grpc python3-venv zlib1g-dev
 )
 if [[ $purpose != build ]]; then
@@ -21,6 +21,9 @@ if [[ $purpose != build ]]; then
 fi
 if [[ $purpose =~ ^(compile|test|lint)$ ]]; then
   packages+=(clang-19 libclang-rt-19-dev)
+fi
+if [[ $purpose == test ]]; then
+  packages+=(chromium-headless-shell fonts-dejavu-core)
 fi
 if [[ $purpose == lint ]]; then
   packages+=(clang-format-19 clang-tidy-19 git shellcheck)
@@ -92,6 +95,18 @@ from_conda_forge() {
   micromamba create --yes --quiet --prefix "$PWD/$folder" --channel conda-forge "$@"
 }
 
+# Debian's package is only unpacked, because installing it would start a server.
+unpack_prometheus() {
+  local folder=$tools/prometheus
+  if [[ -x $folder/usr/bin/promtool ]] || command -v promtool >/dev/null; then return; fi
+  command -v apt-get >/dev/null || return 0
+  echo "Unpacking in $folder: prometheus"
+  mkdir -p "$folder"
+  (cd "$folder" && apt-get download -qq -o APT::Sandbox::User="$(id -un)" prometheus)
+  dpkg-deb --extract "$folder"/prometheus_*.deb "$folder"
+  rm "$folder"/prometheus_*.deb
+}
+
 install_packages
 case $purpose in
 build | compile) if has_cuda; then install_nccl_extensions || echo "Going on without engine nccl_ep."; fi ;;
@@ -102,6 +117,7 @@ kit) install_nccl_extensions ;;
   ;;
 esac
 if [[ $purpose == test ]]; then
+  unpack_prometheus
   command -v grpcurl >/dev/null || from_conda_forge grpcurl grpcurl grpcurl
   if has_cuda && ! command -v cuobjdump >/dev/null; then
     from_conda_forge cuda cuobjdump cuda-cuobjdump cuda-nvdisasm

@@ -1,7 +1,9 @@
 find_package(gRPC CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED)
+find_package(PkgConfig REQUIRED)
 find_package(SQLite3 REQUIRED)
 find_package(ZLIB REQUIRED)
+pkg_check_modules(MICROHTTPD REQUIRED IMPORTED_TARGET GLOBAL libmicrohttpd)
 
 # The state machines and their storage. They own no socket, thread or clock.
 add_library(muster_state STATIC
@@ -20,3 +22,16 @@ muster_program(musterd coordinator.cc daemon.cc main.cc presence.cc rpc/access.c
                rpc/agent_service.cc rpc/job_service.cc rpc/listener.cc rpc/rpc_server.cc)
 target_link_libraries(musterd PRIVATE muster_state muster_health_descriptor OpenSSL::Crypto
                       gRPC::grpc++_reflection)
+
+# --http. The page's files become string literals.
+set(page_files "")
+foreach(name charts.js format.js index.html map.js page.css page.js tables.js)
+  file(READ http/page/${name} text)
+  string(APPEND page_files "{\"/${name}\", R\"page(${text})page\"},\n")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS http/page/${name})
+endforeach()
+file(CONFIGURE OUTPUT page/page_files.inc CONTENT "@page_files@" @ONLY)
+target_sources(musterd PRIVATE http/guard.cc http/http_server.cc http/metrics.cc http/monitor.cc
+               http/site.cc http/views.cc)
+target_include_directories(musterd PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/page)
+target_link_libraries(musterd PRIVATE PkgConfig::MICROHTTPD)

@@ -6,6 +6,7 @@
 #include "control/log.h"
 #include "control/process.h"
 #include "control/random_id.h"
+#include "server/http/monitor.h"
 #include "server/presence.h"
 #include "server/rpc/rpc_server.h"
 
@@ -98,6 +99,8 @@ absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& opti
                           resume ? std::move(earlier) : BeginJob(options, selection, before.id()));
   job->set_stall_after(absl::Seconds(options.stall_after_seconds));
   Coordinator coordinator(std::move(job), Coordinator::Mode::kLive);
+  // It outlives the RpcServer, whose end releases the requests that wait for a change.
+  MUSTER_ASSIGN_OR_RETURN(const auto monitor, Monitor::Start(coordinator, options.http, presence));
   MUSTER_ASSIGN_OR_RETURN(const auto server, RpcServer::Start(coordinator, presence.listen,
                                                               presence.token, presence.identity));
 
@@ -109,10 +112,16 @@ absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& opti
                           Database::Open(folder.database_file(), Database::Access::kWrite));
   MUSTER_RETURN_IF_ERROR(coordinator.Step(database));
   const ConnectInfo info = presence.ConnectInfoAt(server->port());
+  Monitor::Withdraw(folder.path());
+  if (monitor) MUSTER_RETURN_IF_ERROR(monitor->Publish(folder.path()));
   MUSTER_RETURN_IF_ERROR(WriteCredentials(
       folder.path(), info, presence.has_given_identity ? std::nullopt : presence.identity));
   LogInfo(StrCat(resume ? "resumed" : "began", " a job at ", info.address,
                  presence.identity ? " (TLS)" : "", ": ", DescribeLayout(options)));
+  if (monitor) {
+    LogInfo(StrCat("the live page is at ", monitor->url(), ", and its token in ",
+                   (folder.path() / Monitor::kViewerTokenFile).string()));
+  }
   AnnounceReady(std::move(ready), info);
 
   while (!coordinator.IsDone()) {
@@ -127,7 +136,7 @@ absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& opti
   });
 }
 
-absl::Status ServeRecord(const JobFolder& folder, UniqueFd ready) {
+absl::Status ServeRecord(const JobFolder& folder, const std::string& http, UniqueFd ready) {
   SignalQueue signals({SIGINT, SIGTERM, SIGHUP});
   MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<Job> job, LoadJob(folder, absl::InfinitePast()));
   if (job == nullptr) return absl::NotFoundError(StrCat(folder.path().string(), " holds no job"));
@@ -135,6 +144,8 @@ absl::Status ServeRecord(const JobFolder& folder, UniqueFd ready) {
   MUSTER_ASSIGN_OR_RETURN(const Presence presence, Presence::Choose({}, {}));
   MUSTER_ASSIGN_OR_RETURN(const auto server,
                           RpcServer::Start(coordinator, presence.listen, presence.token, {}));
+  MUSTER_ASSIGN_OR_RETURN(const auto monitor, Monitor::Start(coordinator, http, presence));
+  if (monitor) LogInfo(StrCat("the page is at ", monitor->url()));
   AnnounceReady(std::move(ready), presence.ConnectInfoAt(server->port()));
   while (!signals.Take(absl::Hours(1))) {
   }

@@ -16,7 +16,8 @@ namespace muster::server {
 absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& options,
                               UniqueFd ready);
 
-// Answers questions about the record in the folder, on loopback, until a signal comes.
-absl::Status ServeRecord(const JobFolder& folder, UniqueFd ready);
+// Answers questions about the record in the folder, on loopback, until a signal comes. `http` is
+// as in DaemonOptions.
+absl::Status ServeRecord(const JobFolder& folder, const std::string& http, UniqueFd ready);
 
 }  // namespace muster::server

@@ -31,7 +31,7 @@ int main(int argc, char** argv) {
   const JobFolder folder(job.folder);
   if (read_only) {
     UniqueFd ready(ready_fd >= 0 ? ready_fd : dup(STDOUT_FILENO));
-    return ReportOutcome(kProgram, server::ServeRecord(folder, std::move(ready)));
+    return ReportOutcome(kProgram, server::ServeRecord(folder, options.http, std::move(ready)));
   }
   if (app.count("--world") == 0 && !options.has_guests) {
     return ReportOutcome(kProgram, absl::InvalidArgumentError("--world is required (see --help)"));

@@ -1,0 +1,55 @@
+#include "server/http/guard.h"
+
+#include <absl/strings/match.h>
+#include <openssl/crypto.h>
+
+#include "common/text.h"
+#include "control/credentials.h"
+
+namespace muster::server {
+namespace {
+
+// A browser sets both headers, and no script can. A proxy may have changed the scheme.
+bool IsFromAnotherSite(const HttpRequest& request) {
+  const std::string site = request.Header("sec-fetch-site");
+  if (!site.empty()) return site != "same-origin" && site != "none";
+  const std::string origin = request.Header("origin");
+  const std::string host = request.Header("host");
+  return !origin.empty() && origin != "http://" + host && origin != "https://" + host;
+}
+
+}  // namespace
+
+Guard::Guard(const std::string& operator_token, bool uses_tls) : uses_tls_(uses_tls) {
+  for (const Role role : kRoles) expected_.emplace_back(role, TokenOf(role, operator_token));
+}
+
+absl::Status Guard::CheckHost(const HttpRequest& request) const {
+  if (uses_tls_) return absl::OkStatus();
+  const absl::StatusOr<Endpoint> named = Endpoint::Parse(ToLower(request.Header("host")));
+  if (named.ok() && (named->host == "localhost" || IsNumeric(named->host))) return absl::OkStatus();
+  return absl::PermissionDeniedError("without TLS, use localhost or a numeric address as the host");
+}
+
+absl::StatusOr<Role> Guard::Admit(const HttpRequest& request) const {
+  if (IsFromAnotherSite(request)) return absl::PermissionDeniedError("another site may not ask");
+  constexpr char kScheme[] = "Bearer ";
+  const std::string header = request.Header("authorization");
+  if (!absl::StartsWithIgnoreCase(header, kScheme)) {
+    return absl::UnauthenticatedError(
+        "no token: send 'Authorization: Bearer TOKEN', with the one in viewer.token");
+  }
+  const std::string given = header.substr(std::strlen(kScheme));
+  std::optional<Role> role;
+  for (const auto& [each, expected] : expected_) {
+    if (given.size() == expected.size() &&
+        CRYPTO_memcmp(given.data(), expected.data(), given.size()) == 0) {
+      role = each;
+    }
+  }
+  if (!role) return absl::UnauthenticatedError("wrong token: it is not one of this job's");
+  if (*role != Role::kAgent) return *role;
+  return absl::PermissionDeniedError("the agent's token does not allow this; use viewer.token");
+}
+
+}  // namespace muster::server

@@ -1,0 +1,205 @@
+#include "server/http/metrics.h"
+
+#include <cmath>
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+
+#include "common/text.h"
+
+namespace muster::server {
+namespace {
+
+class Exposition {
+ public:
+  using Labels = std::initializer_list<std::pair<const char*, std::string>>;
+
+  // Begins a family, to which Add then adds. A name that ends in _total is a counter's.
+  Exposition& Family(const std::string& name, const char* help) {
+    name_ = "muster_" + name;
+    absl::StrAppend(&text_, "# HELP ", name_, " ", help, "\n# TYPE ", name_,
+                    name.ends_with("_total") ? " counter\n" : " gauge\n");
+    return *this;
+  }
+
+  template <typename Number>
+  void Add(Number value, Labels labels = {}) {
+    text_ += name_;
+    for (const char* before = "{"; const auto& [name, text] : labels) {
+      absl::StrAppend(&text_, std::exchange(before, ","), name, "=\"");
+      for (const char c : text) {
+        if (c == '\\' || c == '"' || c == '\n') text_ += '\\';
+        text_ += c == '\n' ? 'n' : c;
+      }
+      text_ += '"';
+    }
+    absl::StrAppend(&text_, labels.size() > 0 ? "} " : " ", Format(value), "\n");
+  }
+
+  std::string Finish() && { return std::move(text_); }
+
+ private:
+  template <typename Number>
+  static std::string Format(Number value) {
+    if constexpr (std::is_integral_v<Number>) {
+      return std::to_string(value);
+    } else {
+      if (std::isnan(value)) return "NaN";
+      if (std::isinf(value)) return value > 0 ? "+Inf" : "-Inf";
+      return absl::StrFormat("%.*g", std::numeric_limits<Number>::digits10 + 1, value);
+    }
+  }
+
+  std::string name_;
+  std::string text_;
+};
+
+double InSeconds(const google::protobuf::Duration& duration) {
+  return absl::ToDoubleSeconds(FromProto(duration));
+}
+
+// "cuda_events" for TIME_SOURCE_CUDA_EVENTS. The first value of every enum is its UNSPECIFIED.
+template <typename Enum>
+std::string WordFor(Enum value) {
+  const auto& type = *google::protobuf::GetEnumDescriptor<Enum>();
+  const auto* named = type.FindValueByNumber(value);
+  const size_t prefix = type.value(0)->name().rfind('_') + 1;
+  return named != nullptr ? ToLower(named->name().substr(prefix)) : std::to_string(value);
+}
+
+// A series for each value of an enum, so that none comes and goes.
+template <typename Enum, typename Count>
+void AddEach(Exposition& out, const char* label, Count count) {
+  const auto& type = *google::protobuf::GetEnumDescriptor<Enum>();
+  for (int i = 1; i < type.value_count(); ++i) {
+    const auto value = static_cast<Enum>(type.value(i)->number());
+    out.Add(count(value), {{label, WordFor(value)}});
+  }
+}
+
+std::string HostNameAt(const Placement& placement, size_t rank) {
+  const int index = rank < placement.host_indices.size() ? placement.host_indices[rank] : -1;
+  return index >= 0 ? placement.hosts[index] : "";
+}
+
+void ExposeHealth(const Health& health, const Placement& placement, Exposition& out) {
+  const v1::GetStatusResponse& status = health.status;
+  const v1::Diagnosis& diagnosis = health.diagnoses.diagnosis();
+  out.Family("job_info", "The job's id.").Add(1, {{"job_id", status.job_id()}});
+  AddEach<v1::JobState>(out.Family("job_state", "1 for the state that the job is in."), "state",
+                        [&](v1::JobState state) { return state == status.state(); });
+  out.Family("generation", "The lifetimes of the job's processes.").Add(status.generation());
+  out.Family("hosts", "Hosts that have joined.").Add(status.num_hosts());
+  out.Family("spares", "Agents that stand by for a lost host.").Add(status.num_spares());
+  AddEach<v1::RankState>(
+      out.Family("ranks", "Ranks in each state."), "state",
+      [&](v1::RankState state) { return std::ranges::count(health.states, state); });
+  out.Family("step", "Completed steps: the least over the ranks.").Add(status.step());
+  if (status.has_loss()) out.Family("loss", "The latest loss.").Add(status.loss());
+  AddEach<v1::Verdict>(out.Family("verdict", "1 for the verdict of `muster why`."), "verdict",
+                       [&](v1::Verdict verdict) { return verdict == diagnosis.verdict(); });
+  out.Family("stalled_seconds", "The longest that any rank has gone without progress.")
+      .Add(InSeconds(diagnosis.stalled_for()));
+  out.Family("culprit_info", "The first ranks that the verdict blames.");
+  for (const int rank : diagnosis.culprits()) {
+    out.Add(1, {{"rank", std::to_string(rank)}, {"host", HostNameAt(placement, rank)}});
+  }
+}
+
+void ExposeStepTime(const v1::ListStepsResponse& answer, Exposition& out) {
+  // The very latest steps lack the hosts that have yet to report them.
+  const v1::Step* latest = nullptr;
+  for (const v1::Step& step : answer.steps()) {
+    if (latest == nullptr || step.generation() != latest->generation() ||
+        step.num_ranks() >= latest->num_ranks()) {
+      latest = &step;
+    }
+  }
+  if (latest == nullptr) return;
+  out.Family("step_median_seconds", "The latest step's time, on the median rank.")
+      .Add(InSeconds(latest->p50()));
+  out.Family("step_max_seconds", "The latest step's time, on the slowest rank.")
+      .Add(InSeconds(latest->max()));
+}
+
+void ExposeTimings(const v1::GetTimingsResponse& answer, Exposition& out) {
+  const auto family = [&](const char* name, const char* help, auto value_of) {
+    out.Family(name, help);
+    for (const v1::Timing& row : answer.timings()) {
+      out.Add(value_of(row),
+              {{"op", row.op()}, {"group", row.group()}, {"clock", WordFor(row.clock())}});
+    }
+  };
+  family("op_calls_total", "Profiled calls, over all ranks.",
+         [](const v1::Timing& row) { return row.count(); });
+  family("op_bytes_total", "Their bytes.", [](const v1::Timing& row) { return row.bytes(); });
+  family("op_seconds_total", "Their time.",
+         [](const v1::Timing& row) { return InSeconds(row.total()); });
+  out.Family("timings_dropped_total", "Selected ops that have no timing.").Add(answer.dropped());
+}
+
+void ExposeLateness(const v1::GetStragglersResponse& answer, Exposition& out) {
+  if (answer.measured_steps() == 0) return;
+  out.Family("lateness_step", "The last step in which lateness was measured.")
+      .Add(answer.last_step());
+  out.Family("straggler_delay_seconds", "How long the worst stragglers kept their peers waiting.");
+  for (const v1::Straggler& late : answer.stragglers()) {
+    out.Add(InSeconds(late.delay()),
+            {{"rank", std::to_string(late.rank())}, {"host", late.host()}});
+  }
+}
+
+void ExposeExperts(const v1::GetExpertsResponse& answer, Exposition& out) {
+  using Layer = v1::GetExpertsResponse::Layer;
+  const auto family = [&](const char* name, const char* help, auto value_of) {
+    out.Family(name, help);
+    for (const Layer& layer : answer.layers()) {
+      // Layers of different shapes may share a name.
+      out.Add(value_of(layer),
+              {{"layer", layer.name()},
+               {"shape", StrCat(layer.rows_per_expert_size(), "/", layer.rows_per_rank_size())}});
+    }
+  };
+  family("expert_imbalance_ratio", "The rows of a layer's busiest rank over the mean, so far.",
+         [](const Layer& layer) { return layer.imbalance(); });
+  family("expert_rows_total", "Rows that were routed in a layer.",
+         [](const Layer& layer) { return layer.rows(); });
+  family("expert_dropped_total", "Rows that it has dropped.",
+         [](const Layer& layer) { return layer.dropped(); });
+}
+
+void ExposeRanks(const Placement& placement, Exposition& out) {
+  out.Family("rank_info", "A rank's GPU, as dcgm-exporter names it, and its coordinates.");
+  for (int rank = 0; rank < std::ssize(placement.host_indices); ++rank) {
+    if (placement.host_indices[rank] < 0) continue;
+    const auto on = [&](Axis axis) {
+      return std::to_string(placement.layout.Coordinate(rank, axis));
+    };
+    out.Add(1, {{"UUID", placement.gpu_uuids[rank]},
+                {"rank", std::to_string(rank)},
+                {"host", HostNameAt(placement, rank)},
+                {"tp", on(Axis::kTp)},
+                {"cp", on(Axis::kCp)},
+                {"dp", on(Axis::kDp)},
+                {"pp", on(Axis::kPp)},
+                {"ep", on(Axis::kEp)}});
+  }
+}
+
+}  // namespace
+
+std::string RenderMetrics(Views& views) {
+  Exposition out;
+  const auto placement = views.placement.Get();
+  ExposeHealth(views.health.Get()->answer, placement->answer, out);
+  ExposeStepTime(views.steps.Get()->answer, out);
+  out.Family("profiling_enabled", "1 while the selection is on.")
+      .Add(views.profiling.Get()->answer.selection().enabled());
+  ExposeTimings(views.timings.Get()->answer, out);
+  ExposeLateness(views.lateness.Get()->answer, out);
+  ExposeExperts(views.experts.Get()->answer, out);
+  ExposeRanks(placement->answer, out);
+  return std::move(out).Finish();
+}
+
+}  // namespace muster::server

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+
+#include "server/http/views.h"
+
+namespace muster::server {
+
+// The job in Prometheus's text format: one series for each rank, and fewer than 850 others.
+std::string RenderMetrics(Views& views);
+
+}  // namespace muster::server

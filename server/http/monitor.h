@@ -1,0 +1,39 @@
+#pragma once
+
+#include "server/http/site.h"
+#include "server/presence.h"
+
+namespace muster::server {
+
+// The daemon's --http: the live page and the metrics, until it is destroyed.
+class Monitor {
+ public:
+  static constexpr char kViewerTokenFile[] = "viewer.token";
+
+  // Null if `address` is empty. Any but loopback uses TLS, with the daemon's certificate if it has
+  // one.
+  static absl::StatusOr<std::unique_ptr<Monitor>> Start(Coordinator& coordinator,
+                                                        const std::string& address,
+                                                        const Presence& daemon);
+  // Removes what a killed daemon has left of Publish. Needs the folder's lock.
+  static void Withdraw(const std::filesystem::path& folder);
+
+  Monitor(Coordinator& coordinator, Presence presence);
+  ~Monitor();
+
+  // Writes the files by which a person and Prometheus find this. They last as long as it does.
+  absl::Status Publish(const std::filesystem::path& folder);
+
+  std::string url() const { return scheme() + "://" + address() + "/"; }
+
+ private:
+  std::string scheme() const { return presence_.identity ? "https" : "http"; }
+  std::string address() const { return presence_.ConnectInfoAt(server_->port()).address; }
+
+  const Presence presence_;
+  Site site_;
+  std::unique_ptr<HttpServer> server_;  // After the site, which its threads use.
+  std::filesystem::path published_in_;
+};
+
+}  // namespace muster::server

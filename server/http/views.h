@@ -1,0 +1,51 @@
+// What the page and the metrics show. Each view is copied out of the Job under its lock, and all
+// else is done to it afterwards.
+#pragma once
+
+#include "server/http/paced.h"
+
+namespace muster::server {
+
+inline constexpr int kMaxShownRanks = 16;  // Culprits, or stragglers.
+inline constexpr int kMaxShownTimings = 128;
+inline constexpr int kMaxShownLayers = 128;
+
+template <typename Answer>
+struct View {
+  Answer answer;
+  std::string json;  // For the page.
+};
+
+struct Health {
+  v1::GetStatusResponse status;
+  v1::GetDiagnosisResponse diagnoses;
+  std::vector<v1::RankState> states;  // By rank.
+};
+
+struct Placement {
+  int64_t generation = 0;
+  int num_joined = 0;
+  Layout layout;
+  std::vector<std::string> hosts;
+  // By rank.
+  std::vector<int> host_indices;  // -1 while it has none.
+  std::vector<std::string> gpu_uuids;
+};
+
+struct Views {
+  explicit Views(Coordinator& coordinator);
+
+  Paced<View<Health>> health;
+  Paced<View<Placement>> placement;
+  Paced<View<v1::ListStepsResponse>> steps;
+  Paced<View<v1::GetTimingsResponse>> timings;  // By op and group, the longest in all first.
+  Paced<View<v1::GetStragglersResponse>> lateness;
+  Paced<View<v1::GetExpertsResponse>> experts;
+  Paced<View<v1::GetProfilingResponse>> profiling;
+  Paced<View<v1::ListEventsResponse>> events;
+};
+
+// With the names of the .proto file, and with the fields that have their defaults.
+std::string JsonOf(const google::protobuf::Message& message);
+
+}  // namespace muster::server
