@@ -87,15 +87,15 @@ def test_another_site_and_a_rebound_name_are_refused_even_with_a_token(job, site
 
 def test_a_request_is_bounded_and_a_bad_one_harms_nothing(job, site):
     assert site.ask("/api/sample", body="", headers={"Content-Length": "9999999999"}).status == 413
-    start = (
+    head = (
         "POST /api/profiling HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
         f"Authorization: Bearer {site.token('operator')}\r\n"
     )
     padded = ON + " " * 20_000
     for request in (
-        start + "Padding: x\r\n" * 10_000 + f"Content-Length: {len(ON)}\r\n\r\n{ON}",
-        start + f"Transfer-Encoding: chunked\r\n\r\n{len(padded):x}\r\n{padded}\r\n0\r\n\r\n",
-        start + f"Content-Length: -1\r\n\r\n{ON}",
+        head + "Padding: x\r\n" * 10_000 + f"Content-Length: {len(ON)}\r\n\r\n{ON}",
+        head + f"Transfer-Encoding: chunked\r\n\r\n{len(padded):x}\r\n{padded}\r\n0\r\n\r\n",
+        head + f"Content-Length: -1\r\n\r\n{ON}",
         "GET /" + "x" * 100_000,
     ):
         with socket.create_connection(site.address, PATIENCE) as connection:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import BUILD, wait_for
+from web import Site
 
 TSAN = BUILD / "tests" / "tsan"
 # Older sanitizers cannot start under the wide address randomisation of newer kernels.
@@ -79,3 +80,17 @@ def test_a_job_with_faults_has_no_race(job, start):
         print(reports(job))
     assert not reports(job)
     assert statuses == [0, 0, 0]
+
+
+def test_many_viewers_at_once_have_no_race(job, start):
+    daemon = start("musterd --world 2 --http 127.0.0.1:0")
+    site = Site(job.folder)
+    job.start(f"{BUILD}/bench/simulated_agents {job.folder} 2 1 20")
+    job.wait_for_step(2)
+    paths = ["/metrics", "/api/health", "/api/events", "/api/profiling"]
+    requests = 8 * [("/api/profiling", "operator", "{}"), *((path,) for path in paths)]
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(lambda request: site.ask(*request).status, requests)) == {200}
+    job.ask("stop")
+    status = daemon.finish()
+    assert (reports(job), status) == ("", 0)

@@ -149,12 +149,13 @@ export class RankMap {
     return `rank ${rank} (${where.filter(Boolean).join(", ")})`;
   }
 
-  // A ring lets one cell be found among thousands.
+  // A ring lets one cell be found among thousands. Many cells need none.
   #ring(context, ranks, side, colour) {
+    if (ranks.length > MOST_RINGS) return;
     const reach = side > 12 ? 1 : 5;
     context.strokeStyle = colour;
     context.lineWidth = 2;
-    for (const rank of ranks.slice(0, MOST_RINGS)) {
+    for (const rank of ranks) {
       if (!this.#corners[rank]) continue;
       const [x, y] = this.#corners[rank];
       context.strokeRect(x - reach, y - reach, side + 2 * reach, side + 2 * reach);
