@@ -126,10 +126,9 @@ View<v1::GetTimingsResponse> TimingsOf(Coordinator& coordinator) {
   request.add_by(v1::TIMING_KEY_GROUP);
   v1::GetTimingsResponse answer = AskJob(coordinator, GetTimings, request);
   auto& rows = *answer.mutable_timings();
-  std::stable_sort(rows.pointer_begin(), rows.pointer_end(),
-                   [](const v1::Timing* a, const v1::Timing* b) {
-                     return FromProto(a->total()) > FromProto(b->total());
-                   });
+  std::sort(rows.pointer_begin(), rows.pointer_end(), [](const v1::Timing* a, const v1::Timing* b) {
+    return FromProto(a->total()) > FromProto(b->total());
+  });
   KeepFirst(rows, kMaxShownTimings);
   answer.clear_missing();
   return WithJson(std::move(answer));
