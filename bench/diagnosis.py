@@ -76,7 +76,7 @@ class FaultyJob(Cluster):
         for host in HOSTS:
             skew = "unshare --time --monotonic 86400" if self.network and host == "n1" else ""
             agent = f"muster-worker --host {host} --nproc {shape.world // len(HOSTS)} --device cpu"
-            self.start(host, f"{skew} {agent} -- {build / 'bench/faulty_worker'} {shape.groups}")
+            self.start(host, f"{skew} {agent} -- {build / 'libexec/muster-demo'} {shape.groups}")
 
     def close(self) -> None:
         if self.ask("status")["state"] == "running":
@@ -127,8 +127,8 @@ class FaultyJob(Cluster):
 def try_fault(job: FaultyJob, kind: str, dice: random.Random) -> Outcome:
     rank, place = dice.randrange(job.shape.world), dice.randrange(job.shape.num_places)
     found: object
+    job.catch_up()
     if kind in VERDICTS:
-        job.catch_up()
         with job.suffering(kind, rank, place) as culprits:
             began = time.monotonic()
             found = job.first_complaint(10)

@@ -134,7 +134,9 @@ auto Client::Call(Method method, const Request& request) {
   // In the folder itself, silence may mean no more than that a daemon is coming or going.
   for (const absl::Time deadline = absl::Now() + kChangeover;; absl::SleepFor(kPollInterval)) {
     auto response = attempt();
-    if (!absl::IsUnavailable(response.status())) return response;
+    // One that is shutting down cancels the calls that it has.
+    const absl::Status& status = response.status();
+    if (!absl::IsUnavailable(status) && !absl::IsCancelled(status)) return response;
     connection_.reset();
     if (absl::Now() >= deadline || !(folder_.has_database() || folder_.IsLocked())) return response;
   }
@@ -246,6 +248,11 @@ absl::StatusOr<v1::GetDiagnosisResponse> Client::GetDiagnosis() {
   return Call(&Stub::GetDiagnosis, v1::GetDiagnosisRequest());
 }
 
+absl::StatusOr<v1::GetStragglersResponse> Client::GetStragglers(
+    const v1::GetStragglersRequest& request) {
+  return Call(&Stub::GetStragglers, request);
+}
+
 absl::StatusOr<v1::ListFactsResponse> Client::ListFacts() {
   return Call(&Stub::ListFacts, v1::ListFactsRequest());
 }
@@ -278,7 +285,7 @@ absl::StatusOr<v1::GetStragglersResponse> Client::FindStragglers() {
   if (!sampling.ok() && !absl::IsFailedPrecondition(sampling)) return sampling;
   for (const absl::Time deadline = absl::Now() + timeout_; absl::Now() < deadline;
        absl::SleepFor(kPollInterval)) {
-    MUSTER_ASSIGN_OR_RETURN(auto answer, Call(&Stub::GetStragglers, v1::GetStragglersRequest()));
+    MUSTER_ASSIGN_OR_RETURN(auto answer, GetStragglers({}));
     if (!answer.is_sampling()) return answer;
   }
   return absl::DeadlineExceededError(

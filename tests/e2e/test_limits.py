@@ -3,6 +3,7 @@
 import csv
 import json
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -80,6 +81,30 @@ def test_a_change_that_was_meant_for_another_job_is_refused(job):
         request = bytes([field << 3 | 2, 5]) + b"other"
         assert caller.outcome(method, request).startswith("ABORTED: a new job")
     assert (job.ask("status")["state"], job.ask("events")["events"]) == ("waiting", [])
+
+
+def test_a_question_that_a_leaving_daemon_cancels_is_answered_from_the_folder(job):
+    job.run("muster run -n 1 -- false", status=1)
+    calls = []
+
+    def answer(_request, context):
+        calls.append(context)
+        if len(calls) > 1:
+            context.abort(grpc.StatusCode.CANCELLED, "")
+        return b""
+
+    handler = grpc.unary_unary_rpc_method_handler(answer)
+    server = grpc.server(ThreadPoolExecutor(1))
+    methods = dict.fromkeys(("GetStatus", "GetDiagnosis"), handler)
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler("muster.v1.JobService", methods)]
+    )
+    info = job.connect_info() | {"address": f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"}
+    (job.folder / "connect.json").write_text(json.dumps(info))
+    server.start()
+    assert job.ask("why")["verdict"] == "dead"
+    assert len(calls) == 3
+    server.stop(None)
 
 
 def test_connections_with_no_token_cannot_use_up_the_daemons_files(job):
