@@ -36,7 +36,7 @@ def point_of(browser, colour):
 
 
 def test_it_names_a_late_rank_and_an_absent_one_and_shows_names_as_text(job, browser):
-    worker = ("--", BUILD / "bench" / "faulty_worker", "tp", "dp")
+    worker = ("--", BUILD / "libexec" / "muster-demo", "tp", "dp")
     daemon, _ = job.start_cluster(f"--tp 2 {HTTP}", ("n1", MARKUP), agent=worker)
     site = Site(job.folder)
     browser.open(site.url)

@@ -73,7 +73,7 @@ def start_jobs(job):
     gpus = Site(job.directory / "gpus")
     agents = job.start(f"{BUILD}/bench/simulated_agents gpus 2 2 100")
     job.plant("late 1 0 100")
-    worker = f"{BUILD}/bench/faulty_worker world"
+    worker = f"{BUILD}/libexec/muster-demo world"
     job.start(f"muster run --job late -n 2 --host {ODD_NAME} --http 127.0.0.1:0 -- {worker}")
     job.start("nice muster run --job experts -n 2 --ep 2 --profile --http 127.0.0.1:0")
     return agents, [gpus, Site(job.directory / "late"), Site(job.directory / "experts")]
