@@ -242,6 +242,20 @@ class HangFinder {
   std::vector<LaneFacts> facts_;  // By lane.
 };
 
+// Whether the rank has issued nothing since its last op in this lane.
+bool IsLatest(const Seat& seat, const WaitGraph& graph) {
+  const std::optional<Issue> last = graph.IssueAt(seat, seat.sequence);
+  return last && last->age == 0;
+}
+
+// The first op of its lane in which one of the hang's roots does not take part.
+uint64_t FirstOwedBy(const Seat& root, const Hang& hang, const WaitGraph& graph) {
+  if (&graph.LaneOf(root) == hang.lane && hang.found) return hang.sequence;
+  const bool has_stopped_inside =
+      hang.verdict == v1::VERDICT_FROZEN && IsLatest(root, graph) && !graph.IsBehind(root);
+  return root.sequence + (has_stopped_inside ? 0 : 1);
+}
+
 }  // namespace
 
 Hang FindHang(const WaitGraph& graph, const Roster& roster, absl::Duration patience) {
@@ -260,14 +274,13 @@ std::vector<v1::Wait> ChainOf(const Hang& hang, const WaitGraph& graph, const Ro
     for (const int rank : ring) {
       for (const Seat* seat : graph.SeatsOf(rank)) {
         const WaitGraph::Lane& lane = graph.LaneOf(*seat);
-        // A wrong op is as good as none.
-        const bool is_wrong = &lane == hang.lane && hang.found && chain.empty();
-        const uint64_t owed = is_wrong ? hang.sequence : seat->sequence + 1;
+        const uint64_t owed = chain.empty() ? FirstOwedBy(*seat, hang, graph) : seat->sequence + 1;
         if (owed > lane.most || owed >= visited_at[seat->lane]) continue;
         visited_at[seat->lane] = owed;
         v1::Wait* wait = nullptr;
         for (const Seat* member : graph.MembersOf(lane)) {
           if (member->sequence < owed || is_reached[member->rank]) continue;
+          if (owed == seat->sequence && !hang.found && !IsLatest(*member, graph)) continue;
           if (wait == nullptr) {
             const std::optional<Issue> issue = graph.IssueAt(*member, owed);
             wait = &waits[{graph.GroupOf(lane), issue ? NameOf(issue->op) : "", owed}];

@@ -68,8 +68,9 @@ void StallWatch::LookForStall(const Lifecycle& lifecycle, const Roster& roster, 
     return;
   }
   news.lines.push_back(StrCat("at step ", diagnosis.step(), ", ", diagnosis.message()));
-  for (const v1::Wait& wait : diagnosis.chain())
+  for (const v1::Wait& wait : diagnosis.chain()) {
     news.lines.push_back("waiting: " + DescribeWait(wait));
+  }
   asked_ = RanksToAsk(diagnosis, roster.world());
   stack_request_ = stacks.Request(asked_, now);
   stack_deadline_ = now + roster.patience();

@@ -115,6 +115,13 @@ TEST_F(Hangs, WaitingIsFollowedFromGroupToGroup) {
   EXPECT_THAT(diagnosis.message(), Mentions("rank 3 (host n3, tp=1 cp=0 dp=1", "7 others wait"));
 }
 
+TEST_F(Hangs, ARankThatFreezesInsideAnOpHoldsUpThoseInIt) {
+  LoseRank3();
+  Issue({3}, "tp");
+  ranks_[3].status.set_phase(v1::WORKER_PHASE_FROZEN);
+  EXPECT_THAT(Ask().diagnosis().message(), Mentions("rank 3 (", "7 others wait"));
+}
+
 TEST_F(Hangs, PatienceIsTwoSecondsOrThreeSteps) {
   LoseRank3();
   for (Rank& rank : ranks_) rank.status.set_idle_ms(1900);
