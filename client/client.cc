@@ -245,7 +245,12 @@ absl::StatusOr<v1::ListRecordsResponse> Client::ListRecords(const v1::ListRecord
 }
 
 absl::StatusOr<v1::GetDiagnosisResponse> Client::GetDiagnosis() {
-  return Call(&Stub::GetDiagnosis, v1::GetDiagnosisRequest());
+  for (const absl::Time deadline = absl::Now() + kChangeover;; absl::SleepFor(5 * kPollInterval)) {
+    auto answer = Call(&Stub::GetDiagnosis, v1::GetDiagnosisRequest());
+    if (!answer.ok() || !answer->diagnosis().is_provisional() || absl::Now() >= deadline) {
+      return answer;
+    }
+  }
 }
 
 absl::StatusOr<v1::GetStragglersResponse> Client::GetStragglers(
@@ -283,10 +288,18 @@ absl::StatusOr<v1::GetStragglersResponse> Client::FindStragglers() {
   // What cannot be sampled any more, or yet, is judged by what there is.
   const absl::Status sampling = Call(&Stub::SampleSteps, v1::SampleStepsRequest()).status();
   if (!sampling.ok() && !absl::IsFailedPrecondition(sampling)) return sampling;
+  absl::Time next_check = absl::Now();
   for (const absl::Time deadline = absl::Now() + timeout_; absl::Now() < deadline;
        absl::SleepFor(kPollInterval)) {
     MUSTER_ASSIGN_OR_RETURN(auto answer, GetStragglers({}));
     if (!answer.is_sampling()) return answer;
+    if (absl::Now() < next_check) continue;
+    MUSTER_ASSIGN_OR_RETURN(const auto why, GetDiagnosis());
+    if (why.diagnosis().verdict() >= v1::VERDICT_FROZEN) {
+      return absl::FailedPreconditionError("the job is not advancing: " +
+                                           why.diagnosis().message());
+    }
+    next_check = absl::Now() + kChangeover;
   }
   return absl::DeadlineExceededError(
       "the sampled steps are not over yet; ask again, or try `muster why` if there are none");

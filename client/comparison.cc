@@ -8,6 +8,7 @@
 #include "common/text.h"
 #include "control/convert.h"
 #include "control/measurements.h"
+#include "control/overlap_tally.h"
 
 namespace muster::client {
 namespace {
@@ -31,7 +32,18 @@ struct Breakdown {
   StepCost waiting;                        // Of the median rank.
 };
 
-Breakdown BreakDown(const v1::ListRecordsResponse& records) {
+struct TimedCall {
+  int64_t step;
+  int rank;
+  int64_t begin_ns;
+  uint64_t duration_ns;
+  uint64_t own_ns;
+  uint64_t bytes;
+  const v1::TimingSeries* series;
+};
+
+// By step, rank and time.
+std::vector<TimedCall> CallsOf(const v1::ListRecordsResponse& records) {
   absl::flat_hash_map<std::tuple<uint64_t, uint64_t, int64_t>, uint64_t> shortest_ns;
   const auto for_each = [&](auto visit) {
     for (const v1::TimingSeries& series : records.series()) {
@@ -47,20 +59,37 @@ Breakdown BreakDown(const v1::ListRecordsResponse& records) {
   for_each([](const v1::TimingSeries& series, int i, uint64_t& own_ns) {
     own_ns = std::min(own_ns, series.durations_ns(i));
   });
+  std::vector<TimedCall> calls;
+  for_each([&](const v1::TimingSeries& series, int i, uint64_t own_ns) {
+    calls.push_back({series.steps(i), series.rank(), series.begins_ns(i), series.durations_ns(i),
+                     own_ns, series.bytes(i), &series});
+  });
+  std::ranges::sort(calls, {},
+                    [](const TimedCall& c) { return std::tuple(c.step, c.rank, c.begin_ns); });
+  return calls;
+}
 
+Breakdown BreakDown(const v1::ListRecordsResponse& records) {
   Breakdown breakdown;
   std::map<OpKey, std::map<int64_t, double>> own_ms;   // By step, over all ranks.
   std::map<int64_t, std::map<int, double>> waited_ms;  // By step and rank.
-  for_each([&](const v1::TimingSeries& series, int i, uint64_t own_ns) {
-    const v1::Op& op = series.op();
-    for (const uint64_t size : {SizeClassOf(series.bytes(i)), kAllSizes}) {
-      own_ms[{op.name(), op.group(), size}][series.steps(i)] += static_cast<double>(own_ns) / 1e6;
+  OverlapTally overlap;
+  for (const TimedCall& call : CallsOf(records)) {
+    const v1::Op& op = call.series->op();
+    const auto [waited, is_first] = waited_ms[call.step].try_emplace(call.rank);
+    if (is_first) overlap = {};
+    // Only the host's clock shows overlap, and a region holds other ops.
+    const OverlapTally::Share share =
+        op.clock() == v1::TIME_SOURCE_HOST && call.series->lane() != 0
+            ? overlap.Add(call.begin_ns, call.duration_ns, call.own_ns)
+            : OverlapTally::Share{call.duration_ns - call.own_ns, call.own_ns};
+    for (const uint64_t size : {SizeClassOf(call.bytes), kAllSizes}) {
+      own_ms[{op.name(), op.group(), size}][call.step] += static_cast<double>(share.own_ns) / 1e6;
     }
-    waited_ms[series.steps(i)][series.rank()] +=
-        static_cast<double>(series.durations_ns(i) - own_ns) / 1e6;
+    waited->second += static_cast<double>(share.waited_ns) / 1e6;
     v1::TimeSource& clock = breakdown.clocks[{op.name(), op.group(), kAllSizes}];
     clock = std::max(clock, op.clock());
-  });
+  }
 
   for (const auto& [key, by_step] : own_ms) {
     // Before the op's first step and after its last, it may just not have been selected.

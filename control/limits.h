@@ -33,7 +33,7 @@ inline constexpr size_t kMaxLoadExperts = 1 << 17;  // Over all layers.
 
 inline constexpr size_t kMaxSampleBytes = 256 * kMiB;
 inline constexpr size_t kMaxStackBytes = 64 * kMiB;
-inline constexpr size_t kMaxThreadsPerRank = 100;
+inline constexpr size_t kMaxThreadsPerRank = 128;
 inline constexpr size_t kMaxLaneBytes = size_t{192} * 1024;  // Of one rank.
 inline constexpr size_t kMaxFactBytes = size_t{16} * 1024;   // Of one host.
 

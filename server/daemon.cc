@@ -97,7 +97,9 @@ absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& opti
   }
   MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<Job> job,
                           resume ? std::move(earlier) : BeginJob(options, selection, before.id()));
-  job->set_stall_after(absl::Seconds(options.stall_after_seconds));
+  if (options.stall_after_seconds > 0) {
+    job->set_stall_after(absl::Seconds(options.stall_after_seconds));
+  }
   Coordinator coordinator(std::move(job), Coordinator::Mode::kLive);
   // It outlives the RpcServer, whose end releases the requests that wait for a change.
   MUSTER_ASSIGN_OR_RETURN(const auto monitor, Monitor::Start(coordinator, options.http, presence));

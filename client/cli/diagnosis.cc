@@ -47,7 +47,11 @@ std::string TextOf(const v1::Diagnosis& diagnosis) {
                                         LastWord(v1::Basis_Name(diagnosis.basis())), " work"));
 }
 
-// The first culprit's innermost frames, if it answers soon.
+bool IsInLibrary(const std::string& frame) {
+  return frame.starts_with('<') || frame.find("/lib/python") != std::string::npos;
+}
+
+// The first culprit's innermost frames, and that of its own code, if it answers soon.
 std::string WhereItIs(client::Client& client, const v1::Diagnosis& diagnosis) {
   if (diagnosis.verdict() != v1::VERDICT_ABSENT && diagnosis.verdict() != v1::VERDICT_MISMATCH) {
     return "";
@@ -60,6 +64,8 @@ std::string WhereItIs(client::Client& client, const v1::Diagnosis& diagnosis) {
   for (int i = 0; i < std::min(frames.size(), kCulpritFrames); ++i) {
     text += Field(i == 0 ? "it is at" : "", frames[i]);
   }
+  const auto own = std::ranges::find_if_not(frames, IsInLibrary);
+  if (own != frames.end() && own - frames.begin() >= kCulpritFrames) text += Field("from", *own);
   return text;
 }
 
@@ -69,7 +75,7 @@ std::string FormatWhy(client::Client& client, const v1::GetDiagnosisResponse& an
   // A watchdog ends a hang by killing one of those that waited, so the stall is the real cause.
   const bool stall_came_first = now.verdict() == v1::VERDICT_DEAD &&
                                 answer.saved().generation() == now.generation() &&
-                                answer.saved().step() >= now.step();
+                                !answer.saved_has_passed();
   if (arguments.hosts_only) {
     std::string text;
     for (const std::string& host : (stall_came_first ? answer.saved() : now).hosts()) {
@@ -80,6 +86,7 @@ std::string FormatWhy(client::Client& client, const v1::GetDiagnosisResponse& an
   if (arguments.output.json) {
     Json json = JsonOf(now);
     json["saved"] = answer.has_saved() ? JsonOf(answer.saved()) : Json();
+    if (answer.has_saved()) json["saved"]["passed"] = answer.saved_has_passed();
     return Line(json);
   }
   const std::string text = TextOf(now) + WhereItIs(client, now);
@@ -87,7 +94,8 @@ std::string FormatWhy(client::Client& client, const v1::GetDiagnosisResponse& an
   return StrCat(text, "\n",
                 stall_came_first
                     ? "Before that, it had stalled."
-                    : StrCat("It last stalled in generation ", answer.saved().generation(), "."),
+                    : StrCat("It last stalled in generation ", answer.saved().generation(),
+                             answer.saved_has_passed() ? ", and then went on." : "."),
                 " `muster stacks --saved` shows where.\n", TextOf(answer.saved()));
 }
 
@@ -152,7 +160,9 @@ absl::Status Stacks(client::Client& client, const Arguments& arguments) {
   const std::string where = Joined(arguments.where);
   MUSTER_ASSIGN_OR_RETURN(const v1::GetStatusResponse status, client.GetStatus());
   const bool is_over = status.read_only() || client::HasEnded(status.state());
-  if (is_over && !arguments.saved) Warn("the job is not running, so these were saved at a stall");
+  if (is_over && !arguments.saved) {
+    Warn("no daemon can ask the ranks, so only stacks that were saved at a stall are left");
+  }
   MUSTER_ASSIGN_OR_RETURN(
       const v1::GetStacksResponse answer,
       is_over || arguments.saved

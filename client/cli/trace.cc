@@ -184,6 +184,7 @@ absl::Status Trace(client::Client& client, const Arguments& arguments) {
   MUSTER_RETURN_IF_ERROR(ReplaceFile(arguments.trace_file, [&](int file) {
     return TraceWriter(file, extent.begin_ns).Write(timelines, about);
   }));
+  if (arguments.trace_file == "/dev/stdout") return absl::OkStatus();
   about["file"] = arguments.trace_file;
   if (arguments.output.json) return Print(Line(about));
   return Print(StrCat(Printable(arguments.trace_file), " has ", Plural(extent.num_ops, "op"),

@@ -5,6 +5,7 @@
 
 #include "common/ops.h"
 #include "control/convert.h"
+#include "control/overlap_tally.h"
 
 namespace muster::server {
 namespace {
@@ -15,7 +16,7 @@ struct Attendance {
   int64_t step;
   int64_t begin_ns;
   uint64_t duration_ns;
-  uint64_t waited_ns;
+  uint64_t own_ns;
   bool may_overlap;  // Only the host's clock shows that.
   int sender;        // Of a message between two ranks. Else -1.
 };
@@ -81,7 +82,7 @@ std::vector<Attendance> MatchUp(const std::vector<const v1::TimingSeries*>& reco
     if (meeting.num_present != (is_pair ? 2 : series.op().group_size())) return;
     if (!is_pair) ties.Join(series.rank(), meeting.first_rank);
     attendances.push_back({series.rank(), series.steps(i), series.begins_ns(i),
-                           series.durations_ns(i), series.durations_ns(i) - meeting.shortest_ns,
+                           series.durations_ns(i), meeting.shortest_ns,
                            series.op().clock() == v1::TIME_SOURCE_HOST, meeting.sender});
   });
   std::ranges::sort(attendances, {},
@@ -107,20 +108,14 @@ std::vector<int> StagesOf(const std::vector<Attendance>& attendances, const Layo
   return stages;
 }
 
-// By step and rank. Ops that are under way together wait for the same delay, which counts once.
+// By step and rank.
 std::map<std::pair<int64_t, int>, Tally> TallyWaits(const std::vector<Attendance>& attendances) {
   std::map<std::pair<int64_t, int>, Tally> tallies;
-  uint64_t busy_until_ns = 0;
-  uint64_t counted_ns = 0;
+  OverlapTally overlap;
   for (const Attendance& op : attendances) {
     Tally& tally = tallies.try_emplace(tallies.end(), {op.step, op.rank})->second;
-    const auto begin_ns = static_cast<uint64_t>(op.begin_ns);
-    if (tally.num_ops++ == 0 || !op.may_overlap || begin_ns >= busy_until_ns) {
-      busy_until_ns = counted_ns = 0;
-    }
-    tally.waited_ns += std::max(op.waited_ns, counted_ns) - counted_ns;
-    counted_ns = std::max(op.waited_ns, counted_ns);
-    busy_until_ns = std::max(busy_until_ns, begin_ns + op.duration_ns);
+    if (tally.num_ops++ == 0 || !op.may_overlap) overlap = {};
+    tally.waited_ns += overlap.Add(op.begin_ns, op.duration_ns, op.own_ns).waited_ns;
   }
   return tallies;
 }

@@ -63,9 +63,9 @@ v1::GetStacksResponse StackStore::Merge(uint64_t request, const std::vector<int>
     }
   }
   auto& stacks = *response.mutable_stacks();
-  std::stable_sort(stacks.pointer_begin(), stacks.pointer_end(), [](auto* a, auto* b) {
-    return std::pair(!a->is_main_thread(), a->ranks_size()) <
-           std::pair(!b->is_main_thread(), b->ranks_size());
+  std::sort(stacks.pointer_begin(), stacks.pointer_end(), [](auto* a, auto* b) {
+    return std::tuple(!a->is_main_thread(), a->ranks_size(), a->ranks(0)) <
+           std::tuple(!b->is_main_thread(), b->ranks_size(), b->ranks(0));
   });
   return response;
 }

@@ -18,11 +18,14 @@ class StallWatch {
   absl::Status Load(const Records& records);
   void Save(Changes& changes);
 
-  void set_stall_after(absl::Duration limit) { stall_after_ = limit; }  // Zero for never.
-  absl::Duration stall_after() const { return stall_after_; }
+  void set_stall_after(absl::Duration limit);
+  absl::Duration stall_after() const { return absl::Nanoseconds(saved_.after_ns()); }  // 0: never.
 
   void OnReport(const Host& host, const Roster& roster);
-  void BeginGeneration() { idle_hosts_.clear(); }
+  void BeginGeneration() {
+    idle_hosts_.clear();
+    sleeper_.reset();
+  }
   News Advance(const Lifecycle& lifecycle, const Roster& roster, StackStore& stacks,
                absl::Time now);
 
@@ -30,11 +33,12 @@ class StallWatch {
   const record::Stall& saved() const { return saved_; }
 
  private:
+  bool is_stalled() const { return saved_.has_diagnosis() && !saved_.has_passed(); }
+  void MarkPassed();
   void LookForStall(const Lifecycle& lifecycle, const Roster& roster, StackStore& stacks,
                     absl::Time now, News& news);
   void CollectStacks(const Roster& roster, const StackStore& stacks, absl::Time now, News& news);
 
-  absl::Duration stall_after_;
   std::set<std::string> idle_hosts_;
   bool wants_lanes_ = false;
   absl::Time last_idle_;
@@ -42,6 +46,8 @@ class StallWatch {
 
   record::Stall saved_;
   bool is_unsaved_ = false;
+  // The saved stall's culprit, if it was idle, and its last op then.
+  std::optional<std::pair<int, std::string>> sleeper_;
   uint64_t stack_request_ = 0;  // While the answers are awaited.
   std::vector<int> asked_;
   absl::Time stack_deadline_;

@@ -1,6 +1,7 @@
 #include "server/diagnosis/verdict.h"
 
 #include "control/convert.h"
+#include "control/process.h"
 #include "server/diagnosis/hang.h"
 
 namespace muster::server {
@@ -11,19 +12,22 @@ constexpr absl::Duration kFirstStepPatience = absl::Minutes(5);
 
 // One look at every rank.
 struct Census {
-  Census(const Roster& roster, absl::Time now) {
+  Census(const Roster& roster, absl::Duration stall_after, absl::Time now) {
     const absl::Duration silence = std::max(absl::Seconds(2), 3 * roster.report_interval());
     for (int rank = 0; rank < roster.world(); ++rank) {
       const Host* host = roster.HostOf(rank);
       const v1::WorkerStatus& worker = roster.WorkerOf(rank);
       if (worker.attached()) least_step = std::min(least_step, worker.step());
       is_observed |= worker.step() > 0 || worker.has_last_op();
+      has_any_ended |= !worker.ending().empty();
+      if (!worker.attached() && worker.ending().empty()) unattached.push_back(rank);
       if (host == nullptr || !worker.ending().empty()) continue;
+      is_only_a_record |= host->last_heard == absl::InfinitePast();
       if (now - host->last_heard >= silence) unreachable.push_back(rank);
       if (worker.phase() == v1::WORKER_PHASE_FROZEN) frozen.push_back(rank);
       if (!worker.attached()) continue;
       longest_idle = std::max(longest_idle, absl::Milliseconds(worker.idle_ms()));
-      step_time = std::max(step_time, absl::Nanoseconds(worker.step_ns()));
+      patience = std::max(patience, PatienceFor(worker, roster, stall_after));
       has_all_lanes &= worker.has_lanes();
       is_in_first_step |= worker.step_ns() == 0 && worker.has_last_op();
       is_device_behind |= worker.finished_steps() < worker.step() && worker.step_ns() > 0;
@@ -32,13 +36,16 @@ struct Census {
 
   std::vector<int> unreachable;
   std::vector<int> frozen;
+  std::vector<int> unattached;
+  bool is_only_a_record = false;
+  bool has_any_ended = false;
   bool is_observed = false;
   bool has_all_lanes = true;
   bool is_in_first_step = false;
   bool is_device_behind = false;
   int64_t least_step = INT64_MAX;
   absl::Duration longest_idle;
-  absl::Duration step_time;
+  absl::Duration patience;
 };
 
 // "rank 3 (host n2, tp=1 cp=0 dp=1 pp=0 ep=1)", or "ranks 2-3 (host n2)".
@@ -62,7 +69,8 @@ std::string Seconds(absl::Duration duration) {
 
 class Doctor {
  public:
-  Doctor(const Roster& roster, absl::Time now) : roster_(roster), census_(roster, now) {
+  Doctor(const Roster& roster, absl::Duration stall_after, absl::Time now)
+      : roster_(roster), census_(roster, stall_after, now) {
     diagnosis_.set_step(census_.least_step == INT64_MAX ? 0 : census_.least_step);
   }
 
@@ -74,6 +82,11 @@ class Doctor {
     } else if (lifecycle.is_ending()) {
       Conclude(census_.is_observed ? v1::VERDICT_HEALTHY : v1::VERDICT_UNOBSERVED,
                record.stop_requested() ? "the job was stopped on request" : "the job has finished");
+    } else if (census_.is_only_a_record) {
+      Conclude(
+          v1::VERDICT_UNOBSERVED,
+          StrCat("the job's daemon is not running, so nothing is known of its ranks now; `musterd",
+                 record.has_guests() ? " --guests`" : "` with its layout", " takes it up again"));
     } else {
       *diagnosis_.mutable_stalled_for() = ToProto(census_.longest_idle);
       ExplainRunning(stall_after);
@@ -110,19 +123,16 @@ class Doctor {
     if (!census_.frozen.empty()) {
       return ExplainOutage(v1::VERDICT_FROZEN, census_.frozen, "the heartbeat of ", " has stopped");
     }
-    if (!census_.is_observed) {
-      return Conclude(v1::VERDICT_UNOBSERVED,
-                      roster_.complete()
-                          ? "no rank has shown an op or a step; one that does not use "
-                            "Muster needs --observe"
-                          : "the job is waiting for its workers to join");
-    }
-    const absl::Duration patience = PatienceFor(census_.step_time, roster_);
-    if (census_.longest_idle < patience || !census_.has_all_lanes) {
+    if (!census_.is_observed) return ExplainSilence();
+    if (census_.longest_idle <= census_.patience) {
       return Conclude(v1::VERDICT_HEALTHY, StrCat("the job is at step ", diagnosis_.step()));
     }
+    if (!census_.has_all_lanes) {
+      diagnosis_.set_is_provisional(true);
+      return Conclude(v1::VERDICT_HEALTHY, Idleness() + ", and not all have told of their ops yet");
+    }
     const WaitGraph graph(roster_);
-    const Hang hang = FindHang(graph, roster_, patience);
+    const Hang hang = FindHang(graph, roster_, census_.patience);
     Trace(hang, graph);
     const absl::Duration grace =
         stall_after > absl::ZeroDuration() ? stall_after : kFirstStepPatience;
@@ -137,6 +147,22 @@ class Doctor {
     } else {
       ExplainHang(hang);
     }
+  }
+
+  void ExplainSilence() {
+    const std::vector<int>& missing = census_.unattached;
+    if (!missing.empty() && std::ssize(missing) < roster_.world()) {
+      return Conclude(v1::VERDICT_UNOBSERVED,
+                      StrCat("the job is starting, and waits for ", DescribeRanks(missing)));
+    }
+    Conclude(v1::VERDICT_UNOBSERVED,
+             roster_.complete()
+                 ? "no rank has shown an op or a step; one that does not use Muster needs --observe"
+                 : "the job is waiting for its workers to join");
+  }
+
+  std::string Idleness() const {
+    return "some ranks have been idle for " + Seconds(census_.longest_idle);
   }
 
   void Trace(const Hang& hang, const WaitGraph& graph) {
@@ -162,8 +188,8 @@ class Doctor {
   void ExplainPause(const Hang& hang) {
     if (hang.roots.empty()) {
       return Conclude(v1::VERDICT_HEALTHY,
-                      StrCat("some ranks have been idle for ", Seconds(census_.longest_idle),
-                             ", and others work"));
+                      Idleness() + (census_.has_any_ended ? ", and others have finished"
+                                                          : ", and others work"));
     }
     Conclude(v1::VERDICT_HEALTHY,
              StrCat(DescribeRanks(hang.roots), hang.roots.size() == 1 ? " is" : " are",
@@ -218,14 +244,41 @@ class Doctor {
 
 }  // namespace
 
-absl::Duration PatienceFor(absl::Duration step_time, const Roster& roster) {
+absl::Duration PatienceFor(const v1::WorkerStatus& worker, const Roster& roster,
+                           absl::Duration stall_after) {
+  absl::Duration by_steps = 3 * absl::Nanoseconds(worker.step_ns());
+  if (worker.step() <= 1) by_steps = std::min(by_steps, kFirstStepPatience);
+  if (stall_after > absl::ZeroDuration()) by_steps = std::min(by_steps, stall_after);
   // In a large job, the reports that are compared can be seconds apart.
-  return std::max({absl::Seconds(2), 3 * step_time, 3 * roster.report_interval()});
+  return std::max({absl::Seconds(2), by_steps, 3 * roster.report_interval()});
+}
+
+std::optional<v1::Failure> FindEarlyExit(const Roster& roster, int dead_rank) {
+  const WaitGraph graph(roster);
+  const std::string clean_exit = DescribeEnding(0);
+  for (const WaitGraph::Seat* waiter : graph.SeatsOf(dead_rank)) {
+    const WaitGraph::Lane& lane = graph.LaneOf(*waiter);
+    for (const WaitGraph::Seat* seat : graph.MembersOf(lane)) {
+      if (seat->sequence >= waiter->sequence ||
+          roster.WorkerOf(seat->rank).ending() != clean_exit) {
+        continue;
+      }
+      const std::optional<WaitGraph::Issue> owed = graph.NextFor(*seat);
+      v1::Failure failure;
+      failure.set_rank(seat->rank);
+      failure.set_host(roster.HostOf(seat->rank)->name());
+      failure.set_message(StrCat(DescribeRank(roster.layout(), seat->rank, failure.host()),
+                                 " exited without entering ", owed ? NameOf(owed->op) : "op", " #",
+                                 seat->sequence + 1, " of group ", graph.GroupOf(lane)));
+      return failure;
+    }
+  }
+  return std::nullopt;
 }
 
 v1::Diagnosis Diagnose(const Lifecycle& lifecycle, const Roster& roster, absl::Duration stall_after,
                        absl::Time now) {
-  return Doctor(roster, now).Examine(lifecycle, stall_after);
+  return Doctor(roster, stall_after, now).Examine(lifecycle, stall_after);
 }
 
 }  // namespace muster::server

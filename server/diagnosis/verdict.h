@@ -9,7 +9,11 @@ namespace muster::server {
 v1::Diagnosis Diagnose(const Lifecycle& lifecycle, const Roster& roster, absl::Duration stall_after,
                        absl::Time now);
 
-// How long a rank whose steps take `step_time` may make no progress.
-absl::Duration PatienceFor(absl::Duration step_time, const Roster& roster);
+// How long a rank may make no progress.
+absl::Duration PatienceFor(const v1::WorkerStatus& worker, const Roster& roster,
+                           absl::Duration stall_after);
+
+// A rank that has exited with 0, and left `dead_rank` alone in an op.
+std::optional<v1::Failure> FindEarlyExit(const Roster& roster, int dead_rank);
 
 }  // namespace muster::server

@@ -1,5 +1,6 @@
 #include "server/state/job.h"
 
+#include "server/diagnosis/verdict.h"
 #include "server/state/report_checks.h"
 
 namespace muster::server {
@@ -302,6 +303,10 @@ void Job::NoticeFailure(const Host& host, absl::Time now) {
     break;
   }
   failure.set_message(message);
+  if (const std::optional<v1::Failure> cause = FindEarlyExit(roster_, failure.rank())) {
+    failure = *cause;
+    failure.set_message(StrCat(cause->message(), ", and then ", message));
+  }
   if (is_truer_cause) {
     Alert("the cause was earlier: " + message);
     lifecycle_.Reblame(std::move(failure));

@@ -200,6 +200,7 @@ absl::StatusOr<v1::GetDiagnosisResponse> GetDiagnosis(const Job& job,
   const StallWatch& watch = job.stall_watch();
   *response.mutable_diagnosis() = Diagnose(job.lifecycle(), job.roster(), watch.stall_after(), now);
   if (watch.saved().has_diagnosis()) *response.mutable_saved() = watch.saved().diagnosis();
+  response.set_saved_has_passed(watch.saved().has_passed());
   return response;
 }
 

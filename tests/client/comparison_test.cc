@@ -21,6 +21,7 @@ struct Script {
   double jitter_ms = 0;   // Of the all_reduce, in every other step.
   uint64_t reduce_bytes = 1024;
   int num_steps = 20;
+  int num_buckets = 1;  // All-reduces that are under way together.
 };
 
 v1::TimingSeries& AddSeries(v1::ListRecordsResponse& records, int rank, const std::string& op,
@@ -50,10 +51,12 @@ RunRecord Play(const Script& script) {
     *run.steps.add_steps()->mutable_max() = ToProto(absl::Milliseconds(
         (step == 0 ? 5000 : script.compute_ms) + script.late_ms + reduce_ms + script.gather_ms));
     for (const int rank : {0, 1}) {
-      AddCall(AddSeries(run.records, rank, "all_reduce", 1), step, 0,
-              1e6 * (reduce_ms + (rank == 0 ? script.late_ms : 0)), script.reduce_bytes);
+      for (int bucket = 0; bucket < script.num_buckets; ++bucket) {
+        AddCall(AddSeries(run.records, rank, "all_reduce", 10 + bucket), step, 0,
+                1e6 * (reduce_ms + (rank == 0 ? script.late_ms : 0)), script.reduce_bytes);
+      }
       if (script.gather_ms == 0) continue;
-      AddCall(AddSeries(run.records, rank, "all_gather", 2), step, 0, 1e6 * script.gather_ms);
+      AddCall(AddSeries(run.records, rank, "all_gather", 2), step, 1e9, 1e6 * script.gather_ms);
     }
   }
   for (const v1::TimingSeries& series : run.records.series()) {
@@ -100,6 +103,13 @@ TEST(CompareTest, BlamesNoOpForALateRank) {
   ASSERT_EQ(found.causes.size(), 1);
   EXPECT_EQ(found.causes[0].kind, Cause::Kind::kWaiting);
   EXPECT_NEAR(found.causes[0].share, 1, 1e-6);
+}
+
+TEST(CompareTest, CountsOnceWhatOverlappingOpsSpendTogether) {
+  const Comparison found = AgainstUsual({.reduce_ms = 30, .late_ms = 50, .num_buckets = 8});
+  ASSERT_EQ(found.causes.size(), 2);
+  EXPECT_NEAR(found.causes[0].change_ms, 50, 1e-6);
+  EXPECT_NEAR(found.causes[1].change_ms, 20, 1e-6);
 }
 
 TEST(CompareTest, FollowsAnOpFromOneSizeToAnotherAndExplainsAGain) {

@@ -29,6 +29,7 @@ def test_an_absent_rank_is_named_with_the_chain_and_the_evidence_outlasts_the_jo
     ]
     assert "rank 3 (host n2, tp=1 cp=0 dp=1 pp=0 ep=0) never entered" in why["message"]
     assert job.run("muster why --check --hosts", status=3).stdout == "n2\n"
+    assert "not advancing: rank 3" in job.run("muster stragglers", status=1).stderr
     wait_for(lambda: why["message"] in daemon.output and "runs no Python" in daemon.output)
 
     os.kill(job.pids()[0], signal.SIGABRT)  # As a watchdog would.
@@ -41,7 +42,7 @@ def test_an_absent_rank_is_named_with_the_chain_and_the_evidence_outlasts_the_jo
 
 
 def test_a_phase_is_no_stall_but_a_frozen_rank_a_silent_agent_and_a_skip_are(job):
-    _, agents = start(job)
+    daemon, agents = start(job)
     job.plant("paused 1 1 0")
     wait_for(lambda: "rank 1 is in the phase 'checkpoint'" in job.ask("why --check")["message"])
     job.plant(None)
@@ -59,6 +60,12 @@ def test_a_phase_is_no_stall_but_a_frozen_rank_a_silent_agent_and_a_skip_are(job
     job.plant("skip 0 0 0")
     why = job.wait_for_verdict()
     assert (why["verdict"], why["culprits"], why["group"]) == ("mismatch", [0], "tp")
+
+    daemon.kill()
+    daemon.wait()
+    why = job.ask("why")
+    assert (why["verdict"], why["hosts"]) == ("unobserved", [])
+    assert "daemon is not running" in why["message"]
 
 
 def test_a_late_rank_is_named_and_not_those_that_pass_its_delay_on(job):

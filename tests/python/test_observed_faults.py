@@ -44,3 +44,12 @@ def test_a_rank_that_issues_another_op_is_the_minority(job):
     assert f"issued broadcast in place of all_reduce #{why['seq']}" in why["message"]
     wait_for(lambda: why["message"] in launch.output and "in broadcast" in launch.output)
     job.ask("stop")
+
+
+def test_a_rank_that_runs_out_of_data_is_named_and_not_the_peer_that_fails(job):
+    launch = start(job, "tp")
+    job.plant("done 1 0 0")
+    launch.finish()
+    why = job.ask("why")
+    assert (why["verdict"], why["culprits"]) == ("dead", [1])
+    assert "exited without entering all_reduce" in why["message"]

@@ -72,7 +72,7 @@ class Hangs : public ::testing::Test {
         const std::string host = StrCat("n", rank);
         v1::Report report = cluster_.ReportOf(host);
         report.mutable_workers(0)->MergeFrom(ranks_[rank].status);
-        report.mutable_workers(0)->mutable_last_op()->set_sequence(1);
+        report.mutable_workers(0)->mutable_last_op()->set_sequence(ranks_[rank].ops.size());
         if (cluster_.directives[host].wants_lanes()) {
           report.mutable_workers(0)->set_lanes(LanesOf(rank));
         }
@@ -222,7 +222,7 @@ TEST_F(Hangs, TheFirstVerdictOfAStallIsSavedAndAHealthyJobSendsNoLanes) {
   EXPECT_GT(cluster_.directives["n3"].stack_requests(0), 0);
 
   cluster_.RestartDaemon();
-  cluster_.job->set_stall_after(absl::Seconds(10));
+  EXPECT_EQ(cluster_.job->stall_watch().stall_after(), absl::Seconds(10));
   for (const int rank : all_) Must(cluster_.Join(HelloFrom(StrCat("n", rank), 1)));
   Issue({3}, "tp", Op::kGather);
   EXPECT_EQ(Ask().diagnosis().verdict(), v1::VERDICT_MISMATCH);
@@ -231,6 +231,46 @@ TEST_F(Hangs, TheFirstVerdictOfAStallIsSavedAndAHealthyJobSendsNoLanes) {
   for (Rank& rank : ranks_) rank.status.set_idle_ms(0);
   for (int i = 0; i < 3; ++i) EXPECT_EQ(Verdict(), "healthy");
   EXPECT_FALSE(cluster_.directives["n0"].wants_lanes());
+  EXPECT_TRUE(Ask().saved_has_passed());
+}
+
+TEST_F(Hangs, APauseThatHasPassedHidesNoStallInTheSameStep) {
+  cluster_.job->set_stall_after(absl::Seconds(2));
+  Issue({1, 2, 3, 4, 5, 6, 7}, "world");
+  EXPECT_THAT(Ask().saved().culprits(), ElementsAre(0));
+  Issue({0}, "world");
+  LoseRank3();
+  Ask();
+  cluster_.Advance(absl::Seconds(1));
+  for (int rank = 0; rank < 8; ++rank) {
+    v1::Report report = cluster_.job->roster().HostOf(rank)->report();
+    const uint64_t request = cluster_.job->stacks().RequestOf(rank);
+    report.mutable_batch()->set_sequence(1);
+    (*report.mutable_batch()->mutable_stacks_answered())[rank] = request;
+    Must(cluster_.Send(StrCat("n", rank), report));
+  }
+  EXPECT_THAT(Ask().saved().culprits(), ElementsAre(3));
+  EXPECT_FALSE(Ask().saved_has_passed());
+}
+
+TEST_F(Hangs, StallAfterCutsShortThePatienceThatASlowStepGives) {
+  LoseRank3();
+  ranks_[0].status.set_step_ns(100'000'000'000);
+  EXPECT_EQ(Verdict(), "healthy");
+  cluster_.job->set_stall_after(absl::Seconds(2));
+  EXPECT_EQ(Verdict(), "absent 3 tp#11");
+}
+
+TEST_F(Hangs, ARankThatExitsEarlyIsTheCauseOfItsPeersFailure) {
+  LoseRank3();
+  ranks_[3].status.set_ending("exited with status 0");
+  ranks_[3].status.set_phase(v1::WORKER_PHASE_FINISHED);
+  EXPECT_EQ(Verdict(), "absent 3 tp#11");
+  ranks_[2].status.set_ending("exited with status 1");
+  ranks_[2].status.set_phase(v1::WORKER_PHASE_DEAD);
+  const v1::Diagnosis answer = Ask().diagnosis();
+  EXPECT_THAT(answer.hosts(), ElementsAre("n3"));
+  EXPECT_THAT(answer.message(), Mentions("without entering all_reduce #11", "and then rank 2"));
 }
 
 // Four ranks, in five equal steps. Each rank's clock is an hour from the next.

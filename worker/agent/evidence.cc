@@ -79,6 +79,7 @@ std::vector<v1::Stack> ParseStacks(std::string_view text) {
     stacks.back().add_frames(
         StrCat("(", Printable(text.substr(0, std::min<size_t>(text.find('\n'), 200))), ")"));
   }
+  if (text.ends_with("\n...\n")) stacks.emplace_back().add_frames("(cut off after 100 threads)");
   stacks.back().set_is_main_thread(true);
   return stacks;
 }

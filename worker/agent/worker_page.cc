@@ -83,7 +83,7 @@ void WorkerPage::End(bool is_dead, const std::string& ending, Batcher& batcher) 
 
 void WorkerPage::AddTo(v1::Report& report, bool with_timings) {
   v1::WorkerStatus& status = *report.add_workers() = status_;
-  if (wants_lanes_) status.set_lanes(reader_.SerializeLanes());
+  if (wants_lanes_ || has_ended()) status.set_lanes(reader_.SerializeLanes());
   if (with_timings) acknowledged_ = {status.applied_revision(), status.applied_step()};
   status.set_applied_revision(acknowledged_.first);
   status.set_applied_step(acknowledged_.second);

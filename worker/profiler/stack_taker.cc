@@ -25,17 +25,44 @@ bool HasPython() {
   return is_initialized != nullptr && is_initialized() != 0;
 }
 
-// All of these are in Python's stable ABI.
-void DumpWithGil(int file) {
-  const int state = PythonFunction<int()>("PyGILState_Ensure")();
+// The main thread comes last, so that is the end to keep.
+std::string EndOf(const UniqueFd& file) {
+  const off_t size = std::max<off_t>(lseek(file.get(), 0, SEEK_END), 0);
+  std::string text(std::min<size_t>(size, sizeof(StackText)), '\0');
+  std::ignore = pread(file.get(), text.data(), text.size(), size - std::ssize(text));
+  return text;
+}
+
+// faulthandler stops at 100 threads. This adds the main one, in the same form.
+constexpr char kDumpMainThread[] = R"(
+import os, sys, threading
+frame = sys._current_frames()[threading.main_thread().ident]
+text = "\n"
+while frame:
+    text += f'  File "{frame.f_code.co_filename}", line {frame.f_lineno} in {frame.f_code.co_name}\n'
+    frame = frame.f_back
+os.write(file, text.encode(errors="replace"))
+)";
+
+// This and the next use only Python's stable ABI.
+template <typename... Arguments>
+void CallPython(const char* module_name, const char* function, Arguments... arguments) {
   const auto release = PythonFunction<void(void*)>("Py_DecRef");
-  if (void* module = PythonFunction<void*(const char*)>("PyImport_ImportModule")("faulthandler")) {
+  if (void* module = PythonFunction<void*(const char*)>("PyImport_ImportModule")(module_name)) {
     const auto call =
         PythonFunction<void*(void*, const char*, const char*, ...)>("PyObject_CallMethod");
-    release(call(module, "dump_traceback", "i", file));
+    release(call(module, function, arguments...));
     release(module);
   }
   PythonFunction<void()>("PyErr_Clear")();
+}
+
+void DumpWithGil(const UniqueFd& file) {
+  const int state = PythonFunction<int()>("PyGILState_Ensure")();
+  CallPython("faulthandler", "dump_traceback", "i", file.get());
+  if (EndOf(file).ends_with("\n...\n")) {
+    CallPython("builtins", "exec", "s{si}", kDumpMainThread, "file", file.get());
+  }
   PythonFunction<void(int)>("PyGILState_Release")(state);
 }
 
@@ -46,14 +73,6 @@ bool DumpWithoutGil(int file) {
 }
 
 UniqueFd NewFile() { return UniqueFd(memfd_create("muster-stacks", MFD_CLOEXEC)); }
-
-// The main thread comes last, so that is the end to keep.
-std::string EndOf(const UniqueFd& file) {
-  const off_t size = std::max<off_t>(lseek(file.get(), 0, SEEK_END), 0);
-  std::string text(std::min<size_t>(size, sizeof(StackText)), '\0');
-  std::ignore = pread(file.get(), text.data(), text.size(), size - std::ssize(text));
-  return text;
-}
 
 }  // namespace
 
@@ -73,7 +92,7 @@ void StackTaker::Poll(Clock::time_point now) {
     attempt_.reset(new Attempt{now});
     try {
       std::thread([attempt = attempt_] {
-        DumpWithGil(attempt->file.get());
+        DumpWithGil(attempt->file);
         attempt->is_done = true;
       }).detach();
     } catch (const std::system_error& error) {

@@ -1,12 +1,14 @@
 """worker/demo/main.cc for a job that knows nothing of Muster, on 4 ranks: `faulty.py tp|pp`.
 
 Places 0 to 2 are its pair's op, its replicas' and the world's. With `pp`, a pair is two pipeline
-stages, of which the second is slower. There are two more kinds of fault: `wrong` broadcasts in
-place of the op, and `greedy` is absent in native code that holds the GIL.
+stages, of which the second is slower. There are three more kinds of fault: `wrong` broadcasts in
+place of the op, `done` exits with 0, and `greedy` is absent in native code that holds the GIL.
 """
 
 import ctypes
+import os
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -32,6 +34,8 @@ dist.init_process_group("gloo")
 rank = dist.get_rank()
 pair = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][rank // 2]
 replicas = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][rank % 2]
+for _ in range(110 if rank == 2 else 0):  # More than faulthandler lists.
+    threading.Thread(target=time.sleep, args=[600], daemon=True).start()
 weight = torch.zeros(1, requires_grad=True)
 optimizer = torch.optim.SGD([weight], lr=1)
 while True:
@@ -48,6 +52,8 @@ while True:
             time.sleep(float(ms) / 1e3)
         elif kind == "absent":
             load_batch()
+        elif kind == "done":
+            os._exit(0)
         elif kind == "greedy":
             ctypes.PyDLL(None).sleep(600)
         if kind == "wrong":
