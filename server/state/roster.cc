@@ -280,8 +280,8 @@ const v1::WorkerStatus& Roster::WorkerOf(int rank) const {
 }
 
 absl::Duration Roster::report_interval() const {
-  constexpr int kReportsPerSecond = 4000;
-  constexpr int kWorkersPerReport = 8;  // A report of more costs as much as several.
+  constexpr int kReportsPerSecond = 2000;
+  constexpr int kWorkersPerReport = 16;  // A report of more costs as much as several.
   // Hosts that have yet to join are taken to be like those that have.
   const int64_t expected =
       has_guests_ || num_joined_ == 0 ? num_hosts() : int64_t{num_hosts()} * world() / num_joined_;
