@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(Muster VERSION 0.1.0 LANGUAGES C CXX
+project(Muster VERSION 0.1.0 LANGUAGES NONE
         DESCRIPTION "A gRPC-controlled coordinator for distributed training")
 
 set(MUSTER_CUDA AUTO CACHE STRING "The CUDA back end: AUTO, ON, OFF or SIMULATED (tests only)")
@@ -12,6 +12,8 @@ option(MUSTER_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitiz
 option(MUSTER_WERROR "Treat warnings as errors" OFF)
 set(MUSTER_KIT "" CACHE PATH "A folder from `make gpu-kit`, for what this machine has not installed")
 
+include(cmake/Dependencies.cmake)
+enable_language(C CXX)
 include(cmake/Compiler.cmake)
 include(cmake/Cuda.cmake)
 
@@ -41,4 +43,5 @@ if(MUSTER_TESTS)
     add_subdirectory(tests/tsan)
   endif()
 endif()
+include(cmake/Install.cmake)
 include(cmake/BuildTime.cmake)

@@ -18,6 +18,7 @@
 #include "control/issued_op.h"
 #include "control/log.h"
 #include "control/process.h"
+#include "control/version.h"
 #include "muster/v1/agent.grpc.pb.h"
 #include "worker/agent/evidence.h"
 #include "worker/agent/reporter.h"
@@ -56,6 +57,7 @@ class SimulatedAgent {
       : simulation_(simulation), stub_(Must(OpenChannel(simulation.daemon, Role::kAgent))) {
     v1::Hello& hello = *outgoing_.mutable_hello();
     hello.set_protocol(v1::PROTOCOL_1);
+    hello.set_version(std::string(Version()));
     hello.set_agent_id(absl::StrFormat("%032x", index));
     v1::HostInfo& host = *hello.mutable_host();
     host.set_name(absl::StrFormat("simulated%d", index));

@@ -8,8 +8,10 @@
 #include <absl/synchronization/mutex.h>
 
 #include "common/text.h"
+#include "control/completion.h"
 #include "control/job_folder.h"
 #include "control/log.h"
+#include "control/version.h"
 
 namespace muster {
 namespace {
@@ -116,7 +118,7 @@ void AddDaemonFlags(CLI::App& app, DaemonOptions& options) {
       ->check(CLI::Range(1e-3, 1e9).description(""));
   app.add_flag("--fresh", options.fresh, "Set an unfinished job aside instead of resuming it");
   app.add_option("--profile", options.profile, "Time these ops from the first step [all]")
-      ->type_name("[LIST]")
+      ->type_name("[OPS]")
       ->expected(0, 1)
       ->default_str("all");
   app.add_option("--profile-config", options.profile_config,
@@ -158,7 +160,12 @@ std::optional<int> ParseFlags(CLI::App& app, int argc, char** argv,
   char** end = argv + argc;
   char** dashes = command != nullptr ? std::find(argv, end, std::string_view("--")) : end;
   if (dashes != end) command->assign(dashes + 1, end);
-  app.set_version_flag("--version", app.get_name() + " " MUSTER_VERSION);
+  app.set_version_flag("--version", StrCat(app.get_name(), " ", Version()));
+  if (argc > 1 && argv[1] == std::string_view("--complete")) {
+    const std::vector<std::string> words(argv + 2, end);
+    for (const std::string& answer : Completions(app, words)) std::cout << answer << '\n';
+    return kExitDone;
+  }
   ReadNumbersStrictly(app);
   try {
     if (dashes != end && command->empty()) throw CLI::ValidationError("no COMMAND follows --");

@@ -27,7 +27,7 @@ void AddDaemonFlags(CLI::App& app, DaemonOptions& options);
 void AddAgentFlags(CLI::App& app, AgentOptions& options);
 
 // Parses the arguments, and puts those after "--" in `command` if that is given. Returns an exit
-// status if the program should end now: after --help, --version or a mistake.
+// status if the program should end now: after --help, --version, --complete or a mistake.
 std::optional<int> ParseFlags(CLI::App& app, int argc, char** argv,
                               std::vector<std::string>* command = nullptr);
 

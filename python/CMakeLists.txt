@@ -8,7 +8,4 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS binding/calls.cc bindin
                     binding/groups.cc binding/loss.cc binding/module.cc binding/tensors.cc)
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(_core PRIVATE Muster::muster)
-set_target_properties(_core nccl-profiler-muster PROPERTIES INSTALL_RPATH $ORIGIN)
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF COMPILE_OPTIONS -fno-strict-aliasing)
-
-install(TARGETS _core libmuster nccl-profiler-muster LIBRARY DESTINATION muster COMPONENT python)

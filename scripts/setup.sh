@@ -10,14 +10,10 @@ tools=build/tools
 uv=uv==0.13.15
 nccl_extensions=nccl-extensions==0.1.0
 
-packages=(
-  ccache cmake g++ grpc-proto libabsl-dev libcli11-dev libgloo-dev libgrpc++-dev libgrpc-dev
-  libhwy-dev libmicrohttpd-dev libprotobuf-dev libspdlog-dev libsqlite3-dev libssl-dev ninja-build
-  nlohmann-json3-dev pkgconf protobuf-compiler protobuf-compiler-grpc python3-venv zlib1g-dev
-)
+mapfile -t packages < <(awk '/^[A-Z]/ { print $2 }' cmake/dependencies.txt)
+packages+=(ccache cmake g++ ninja-build python3-venv)
 if [[ $purpose != build ]]; then
-  packages+=(iproute2 libbenchmark-dev libboost-context-dev libgmock-dev libgtest-dev openssl
-    python3-dev)
+  packages+=(iproute2 libbenchmark-dev libboost-context-dev libgmock-dev libgtest-dev openssl)
 fi
 if [[ $purpose =~ ^(compile|test|lint)$ ]]; then
   packages+=(clang-19 libclang-rt-19-dev)

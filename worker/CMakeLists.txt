@@ -44,9 +44,11 @@ add_library(libmuster SHARED
   profiler/op_timer.cc profiler/profiler.cc profiler/step_clock.cc
   session/group.cc session/operation.cc session/overlap.cc session/runtime.cc session/session.cc)
 add_library(Muster::muster ALIAS libmuster)
-set_target_properties(libmuster PROPERTIES OUTPUT_NAME muster
+set_target_properties(libmuster PROPERTIES OUTPUT_NAME muster EXPORT_NAME muster
                       LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/libmuster.map)
-target_include_directories(libmuster PUBLIC include ${PROJECT_SOURCE_DIR}/common/include)
+target_include_directories(libmuster PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
+                           $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/common/include>)
+target_compile_features(libmuster PUBLIC cxx_std_20)
 target_link_libraries(libmuster PRIVATE muster_device muster_recording)
 # NCCL closes its plugin with the last communicator, but the hooks and their thread must stay.
 target_link_options(libmuster PRIVATE LINKER:-z,nodelete

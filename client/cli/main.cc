@@ -4,6 +4,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/credentials.h"
 #include "client/cli/demo.h"
+#include "client/cli/examples.h"
 #include "client/cli/run.h"
 #include "client/cli/selftest.h"
 #include "client/exec/exec.h"
@@ -18,8 +19,6 @@ constexpr char kProgram[] = "muster";
 class Cli {
  public:
   Cli() {
-    app_.footer(
-        "Example:\n  muster run -n 4 --ep 4 &\n  muster profile on --wait && muster timings");
     app_.require_subcommand(0, 1);
     AddJobFlag(app_, arguments_.job);
     AddRun();
@@ -32,6 +31,7 @@ class Cli {
     AddSelftest();
     AddCredentials();
     Add(app_, "stop", "End the job", Stop);
+    AddExamples(app_);
   }
 
   int Main(int argc, char** argv) {
@@ -87,8 +87,8 @@ class Cli {
   }
 
   static void AddList(CLI::App& app, const std::string& name, std::vector<std::string>& values,
-                      const std::string& description) {
-    app.add_option(name, values, description)->type_name("LIST");
+                      const std::string& description, const std::string& items = "LIST") {
+    app.add_option(name, values, description)->type_name(items);
   }
 
   void AddWhere(CLI::App& app) {
@@ -116,9 +116,6 @@ class Cli {
   void AddRun() {
     run_ = AddLauncher("run", "Start a daemon and this host's workers, and wait for the job",
                        "-n is --world unless it is given");
-    run_.app->footer(
-        "Examples:\n  muster run -n 4 --ep 4 --data book.txt --steps 100\n"
-        "  muster run -n 8 --tp 2 -- python train.py");
   }
 
   static void Remove(CLI::App& flags, std::initializer_list<const char*> names) {
@@ -129,10 +126,7 @@ class Cli {
     exec_ = AddLauncher("exec", "Run torchrun, deepspeed or an srun task as it is, and observe it",
                         "This host's agent");
     exec_.daemon_flags->description("The daemon, which runs on the first node");
-    exec_.app->footer(
-        "With no layout, it takes that of Megatron-Core, DeepSpeed or a DeviceMesh.\n"
-        "Examples:\n  muster exec -- torchrun --nproc-per-node 8 train.py\n"
-        "  srun muster exec --tp 8 --profile all_reduce -- python train.py");
+    exec_.app->footer("With no layout, it takes that of Megatron-Core, DeepSpeed or a DeviceMesh.");
     Remove(*exec_.daemon_flags, {"--world", "--max-restarts"});
     Remove(*exec_.agent_flags, {"--nproc", "--data", "--steps", "--log-dir", "--observe"});
     exec_.app->add_flag("--require", is_required_, "Fail if Muster cannot start, and run nothing");
@@ -142,9 +136,7 @@ class Cli {
     selftest_ = AddLauncher("selftest", "Check dispatch, combine and loss, and measure bandwidth",
                             "-n is the visible GPUs, or else --world or 2");
     selftest_.app->footer(
-        "With no layout, all ranks are one ep group. For several hosts, run it on each.\n"
-        "Examples:\n  muster selftest\n"
-        "  srun -N 4 muster selftest --world 32 --tp 2 --ep 16 --listen 0.0.0.0:0");
+        "With no layout, all ranks are one ep group. For several hosts, run it on each.");
     Remove(*selftest_.daemon_flags,
            {"--max-restarts", "--stall-after", "--fresh", "--profile-config", "--profile"});
     Remove(*selftest_.agent_flags, {"--data", "--steps", "--log-dir", "--observe", "--step-on"});
@@ -156,9 +148,7 @@ class Cli {
   void AddCredentials() {
     CLI::App& app =
         *app_.add_subcommand("credentials", "Make a job's tokens and certificate in advance");
-    app.footer(
-        "For hosts that share no file system.\nExample:\n  muster credentials --address node1:7000 "
-        "-o secret");
+    app.footer("For hosts that share no file system.");
     app.add_option("--address", credentials_.address, "Where others will reach the daemon")
         ->type_name("HOST:PORT")
         ->required();
@@ -188,7 +178,8 @@ class Cli {
 
     CLI::App& timings =
         Add(app_, "timings", "Show the profiled ops' timings", Timings, Output::kRows);
-    AddList(timings, "--by", arguments_.by, "Split each op's row: rank, host, group, size, label");
+    AddList(timings, "--by", arguments_.by, "Split each op's row by these",
+            "{rank,host,group,size,label}");
     AddWhere(timings);
     AddStepRange(timings);
 
@@ -222,14 +213,12 @@ class Cli {
   void AddComparing() {
     CLI::App& diff =
         Add(app_, "diff", "Say what got slower between two runs, and what differs", Diff);
-    diff.footer("Example:\n  muster diff .muster/previous/1 .muster");
     diff.add_option("JOB_A", arguments_.compared_jobs[0], "The folder of the run to compare with")
         ->required();
     diff.add_option("JOB_B", arguments_.compared_jobs[1], "The folder of the run in question")
         ->required();
 
     CLI::App& trace = Add(app_, "trace", "Write the timed ops as a timeline for Perfetto", Trace);
-    trace.footer("Example:\n  muster trace -o trace.json --where pp=0 --steps 100:110");
     trace.add_option("-o,--output", arguments_.trace_file, "The file to write")
         ->type_name("FILE")
         ->required();
@@ -242,7 +231,7 @@ class Cli {
         *app_.add_subcommand("demo", "Run a faulty job on this machine, to try Muster on");
     AddJobFlag(demo, arguments_.job);
     AddTimeoutFlag(demo, arguments_.job);
-    demo.add_option("--fault", fault_, "What goes wrong [hang]")->type_name("hang|slow|crash");
+    demo.add_option("--fault", fault_, "What goes wrong [hang]")->type_name("{hang,slow,crash}");
   }
 
   void AddProfile() {
@@ -252,8 +241,7 @@ class Cli {
     const std::string wait_help = "Wait until every rank has applied the change";
 
     CLI::App& on = Add(profile, "on", "Replace the selection", ProfileOn);
-    on.footer("Example:\n  muster profile on --ops ep_dispatch,ep_combine --where pp=1 --steps 20");
-    AddList(on, "--ops", arguments_.ops, "Names or labels of the ops to time [all]");
+    AddList(on, "--ops", arguments_.ops, "Names or labels of the ops to time [all]", "OPS");
     AddWhere(on);
     on.add_option("--steps", arguments_.window_steps, "Stop after N steps")->check(Positive());
     on.add_option("--seconds", arguments_.window_seconds, "Stop after this long")

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from muster import _programs
 from muster.errors import ArgumentError, CommandError, StateError
 
 Json: TypeAlias = dict[str, Any]
@@ -146,7 +147,7 @@ class Client:
         return self._ask("stop")
 
     def _line(self, words: Sequence[str], flags: Mapping[str, object]) -> list[str]:
-        places = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+        places = f"{_programs.FOLDER}:{sysconfig.get_path('scripts')}:{os.environ.get('PATH', '')}"
         program = shutil.which(Path(self._program or "muster"), path=places)
         if program is None:
             raise StateError(f"cannot find {self._program or 'muster on PATH'}; pass program=")

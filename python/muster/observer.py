@@ -24,6 +24,6 @@ def observe_torch(step_on: str | None = None) -> None:
         raise StateError(
             "there is no job to report to: start this under `muster run` or `muster exec`"
         )
-    plugin = Path(_core.__file__).with_name("libnccl-profiler-muster.so")
+    plugin = Path(_core.__file__).with_name("lib") / "libnccl-profiler-muster.so"
     os.environ.setdefault("NCCL_PROFILER_PLUGIN", str(plugin))
     muster_observer.install(step_on)

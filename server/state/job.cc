@@ -1,5 +1,6 @@
 #include "server/state/job.h"
 
+#include "control/version.h"
 #include "server/diagnosis/verdict.h"
 #include "server/state/report_checks.h"
 
@@ -18,6 +19,12 @@ bool IsEventful(const v1::Report& before, const v1::Report& after) {
   return before.idle() != after.idle() || before.has_launcher() != after.has_launcher() ||
          !std::ranges::equal(before.workers(), after.workers(), {}, &v1::WorkerStatus::phase,
                              &v1::WorkerStatus::phase);
+}
+
+std::string ReleaseOf(const v1::Hello& hello) {
+  constexpr size_t kMaxVersionBytes = 32;
+  if (hello.version().empty()) return "a muster-worker of unknown version";
+  return "muster-worker " + Printable(hello.version().substr(0, kMaxVersionBytes));
 }
 
 }  // namespace
@@ -55,8 +62,9 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Resume(const Records& records, absl::T
 
 absl::Status Job::OnHello(const v1::Hello& hello, absl::Time now) {
   if (hello.protocol() != v1::PROTOCOL_1) {
-    return absl::FailedPreconditionError(StrCat("the agent speaks protocol ", hello.protocol(),
-                                                " and the daemon protocol ", v1::PROTOCOL_1));
+    return absl::FailedPreconditionError(
+        StrCat(ReleaseOf(hello), " speaks protocol ", hello.protocol(), ", and musterd ", Version(),
+               " protocol ", v1::PROTOCOL_1, "; use one release for both"));
   }
   if (!hello.job_id().empty() && hello.job_id() != lifecycle_.record().id()) {
     // A daemon that has merely lost its folder must not take the training down.
@@ -92,6 +100,8 @@ absl::Status Job::OnHello(const v1::Hello& hello, absl::Time now) {
       for (const std::string& warning : roster_.warnings()) Alert(warning);
     }
   }
+  if (hello.version() != Version())
+    Warn(StrCat(ReleaseOf(hello), " has joined musterd ", Version()));
   needs_directive_.insert(agent);
   urgent_ = true;
   return absl::OkStatus();

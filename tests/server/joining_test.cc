@@ -1,3 +1,4 @@
+#include "control/version.h"
 #include "server/rpc/pieces.h"
 #include "tests/server/test_cluster.h"
 
@@ -51,6 +52,7 @@ TEST(Joining, ARefusalNamesItsCauseAndChangesNothing) {
   stranger.set_job_id("an earlier job");
   v1::Hello future = HelloFrom("b", 1);
   future.set_protocol(static_cast<v1::Protocol>(7));
+  future.set_version("9.0.0");
 
   EXPECT_THAT(ErrorOf(cluster.Join(namesake)), Mentions("host a already"));
   EXPECT_THAT(ErrorOf(cluster.Join(HelloFrom("b", 3))), Mentions("3 workers", "room for 2"));
@@ -61,8 +63,22 @@ TEST(Joining, ARefusalNamesItsCauseAndChangesNothing) {
   EXPECT_THAT(ErrorOf(cluster.Join(WithGpu(HelloFrom("b", 2), "GPU-2"))), Mentions("GPU-2"));
   EXPECT_THAT(ErrorOf(cluster.Join(HelloFrom("b\033[2J", 1))), Mentions("printable"));
   EXPECT_THAT(ErrorOf(cluster.Join(stranger)), Mentions("another job"));
-  EXPECT_THAT(ErrorOf(cluster.Join(future)), Mentions("protocol 7"));
+  EXPECT_THAT(ErrorOf(cluster.Join(future)),
+              Mentions("muster-worker 9.0.0 speaks protocol 7", StrCat("musterd ", Version())));
   EXPECT_EQ(cluster.Status().DebugString(), before);
+}
+
+TEST(Joining, AnotherReleaseWithTheSameProtocolJoinsAndIsNamed) {
+  TestCluster cluster({.world = 3});
+  Must(cluster.Join(HelloFrom("a", 1)));
+  EXPECT_THAT(cluster.Status().warnings(), IsEmpty());
+  for (const char* host : {"b", "c"}) {
+    v1::Hello hello = HelloFrom(host, 1);
+    hello.set_version("9.0.0");
+    Must(cluster.Join(hello));
+  }
+  EXPECT_EQ(cluster.Status().num_joined(), 3);
+  EXPECT_THAT(cluster.Status().warnings(), ElementsAre(Mentions("muster-worker 9.0.0")));
 }
 
 TEST(Joining, ATensorParallelGroupAcrossHostsGetsAWarning) {

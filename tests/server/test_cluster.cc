@@ -1,10 +1,13 @@
 #include "tests/server/test_cluster.h"
 
+#include "control/version.h"
+
 namespace muster::test {
 
 v1::Hello HelloFrom(const std::string& host, int num_workers, const std::string& location) {
   v1::Hello hello;
   hello.set_protocol(v1::PROTOCOL_1);
+  hello.set_version(std::string(Version()));
   hello.set_agent_id(host);
   hello.mutable_host()->set_name(host);
   hello.mutable_host()->set_location(location);

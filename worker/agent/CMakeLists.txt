@@ -4,7 +4,6 @@ add_library(muster_agent STATIC
   guest_process.cc guests.cc janitor.cc page_reader.cc reporter.cc setup.cc
   worker_page.cc worker_port.cc)
 set_target_properties(muster_agent PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
-target_compile_definitions(muster_agent PRIVATE MUSTER_VERSION="${PROJECT_VERSION}")
 target_link_libraries(muster_agent PUBLIC muster_control muster_ipc)
 
 muster_program(muster-worker main.cc)

@@ -154,7 +154,6 @@ absl::StatusOr<Outcome> SetUpAndRun(const JobOptions& job, const AgentOptions& o
   MUSTER_ASSIGN_OR_RETURN(UniqueFd listener, ToAbsl(ipc::Listen(contact.socket)));
 
   v1::Hello hello;
-  hello.set_protocol(v1::PROTOCOL_1);
   hello.set_agent_id(contact.id);
   hello.set_is_spare(options.is_spare);
   *hello.mutable_host() = setup.host;

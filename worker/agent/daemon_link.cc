@@ -6,6 +6,7 @@
 
 #include "control/channel.h"
 #include "control/network.h"
+#include "control/version.h"
 #include "muster/v1/agent.grpc.pb.h"
 
 namespace muster::agent {
@@ -108,6 +109,8 @@ absl::Status DaemonLink::RunStream() {
 
 absl::StatusOr<v1::Hello> DaemonLink::HelloFor(const ConnectInfo& info) const {
   v1::Hello hello = hello_;
+  hello.set_protocol(v1::PROTOCOL_1);
+  hello.set_version(std::string(Version()));
   if (!hello.job_id().empty()) return hello;
   v1::HostInfo& host = *hello.mutable_host();
   if (host.address().empty()) {

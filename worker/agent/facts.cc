@@ -13,6 +13,7 @@
 #include "common/text.h"
 #include "common/unique_fd.h"
 #include "control/limits.h"
+#include "control/version.h"
 
 namespace muster::agent {
 namespace {
@@ -170,7 +171,7 @@ void AddVersions(FactMap& facts, const path& process) {
 FactMap ReadHostFacts() {
   constexpr size_t kFirstCpuBytes = 4096;
   FactMap facts;
-  AddFact(facts, "muster", MUSTER_VERSION);
+  AddFact(facts, "muster", Version());
   if (utsname system = {}; uname(&system) == 0) AddFact(facts, "kernel", system.release);
   AddFact(facts, "cpu",
           ValueOnLine(ReadStartOf("/proc/cpuinfo", kFirstCpuBytes), "model name", ':'));

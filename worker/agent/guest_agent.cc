@@ -172,7 +172,6 @@ absl::StatusOr<Outcome> ServeGuests(const JobOptions& job, const AgentOptions& o
   UniqueFd launcher(guests.launcher_fd);
   const JobFolder folder(job.folder);
   v1::Hello hello;
-  hello.set_protocol(v1::PROTOCOL_1);
   hello.set_agent_id(RandomId(kAgentIdBytes));
   hello.set_has_guests(true);
   MUSTER_ASSIGN_OR_RETURN(*hello.mutable_host(), DescribeHost(options));
