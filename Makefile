@@ -12,7 +12,7 @@ HAS_CUDA = grep -qs 'MUSTER_FOUND_CUDA:INTERNAL=ON' build/CMakeCache.txt
 PYTEST = PYTHONDONTWRITEBYTECODE= .venv/bin/pytest
 NEEDS_SIM = tests/e2e/test_gpu_check.py
 
-.PHONY: build python demo test fuzz soak bench gpu-kit gpu-check gpu-rehearsal lint format clean
+.PHONY: build python package demo test test-deploy fuzz soak bench gpu-kit gpu-check gpu-rehearsal lint format clean
 .NOTPARALLEL:
 
 build:
@@ -23,6 +23,10 @@ build:
 python: build
 	@scripts/setup.sh python
 	@scripts/install-python.sh $(CMAKE_FLAGS)
+
+package:
+	@scripts/setup.sh package
+	@scripts/package.sh $(CMAKE_FLAGS)
 
 demo: build
 	@scripts/demo.sh build/bin
@@ -38,6 +42,11 @@ test:
 	@if $(HAS_CUDA); then $(call suite,sim) && $(call suite,cpu); \
 	else echo "Skipped the simulated GPU's tests, which need a CUDA toolkit's headers and nccl.h."; fi
 	$(PYTEST) $(NEEDS_SIM)
+
+# The packages in a clean Debian root, a real Slurm, and a real Kubernetes API server. It needs root.
+test-deploy: python package
+	@scripts/setup.sh deploy
+	$(PYTEST) tests/deploy
 
 # Each goes on from the corpus that it has left in build/corpus.
 fuzz:
@@ -77,7 +86,7 @@ format:
 	@scripts/lint.sh --fix
 
 clean:
-	rm -rf build .venv
+	rm -rf build dist .venv
 
 # Each takes a preset, and `compile` may take a prefix for the build.
 compile = cmake --preset $(1) --log-level=NOTICE -DMUSTER_TESTS=ON $(CMAKE_FLAGS) && \

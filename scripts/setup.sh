@@ -1,22 +1,28 @@
 #!/usr/bin/env bash
-# Installs whatever is missing for `build`, `python`, `test`, `lint` or `kit`, and says what that is.
-# `compile` is what the C++ tests need. System packages come from apt. Python's go in .venv, and
-# everything else under build/tools.
+# Installs whatever is missing for one of the Makefile's targets, and says what that is. `compile` is
+# what the C++ tests need. System packages come from apt. Python's go in .venv, and everything else
+# under build/tools.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-purpose=${1:?usage: setup.sh build|compile|python|test|lint|kit}
+purpose=${1:?usage: setup.sh build|package|compile|python|test|deploy|lint|kit}
 tools=build/tools
 uv=uv==0.13.15
 nccl_extensions=nccl-extensions==0.1.0
 
 mapfile -t packages < <(awk '/^[A-Z]/ { print $2 }' cmake/dependencies.txt)
 packages+=(ccache cmake g++ ninja-build python3-venv)
-if [[ $purpose != build ]]; then
+if [[ ! $purpose =~ ^(build|package)$ ]]; then
   packages+=(iproute2 libbenchmark-dev libboost-context-dev libgmock-dev libgtest-dev openssl)
 fi
 if [[ $purpose =~ ^(compile|test|lint)$ ]]; then
   packages+=(clang-19 libclang-rt-19-dev)
+fi
+if [[ $purpose == package ]]; then
+  packages+=(patchelf)
+fi
+if [[ $purpose == deploy ]]; then
+  packages+=(debootstrap fish git zsh)
 fi
 if [[ $purpose == test ]]; then
   packages+=(chromium-headless-shell fonts-dejavu-core)
@@ -105,7 +111,7 @@ unpack_prometheus() {
 
 install_packages
 case $purpose in
-build | compile) if has_cuda; then install_nccl_extensions || echo "Going on without engine nccl_ep."; fi ;;
+build | package | compile) if has_cuda; then install_nccl_extensions || echo "Going on without engine nccl_ep."; fi ;;
 kit) install_nccl_extensions ;;
 *)
   install_python_packages
