@@ -4,10 +4,13 @@
 # different build folders, so ccache shares an object only if those paths are relative.
 function(muster_share_objects folder)
   get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
-  if(targets)
-    set_target_properties(${targets} PROPERTIES
-                          CXX_COMPILER_LAUNCHER "${PROJECT_SOURCE_DIR}/cmake/relative.sh;${CCACHE}")
-  endif()
+  foreach(target IN LISTS targets)
+    get_target_property(launcher ${target} CXX_COMPILER_LAUNCHER)
+    if(launcher STREQUAL CCACHE)
+      set_target_properties(${target} PROPERTIES
+                            CXX_COMPILER_LAUNCHER "${PROJECT_SOURCE_DIR}/cmake/relative.sh;${CCACHE}")
+    endif()
+  endforeach()
   get_directory_property(folders DIRECTORY ${folder} SUBDIRECTORIES)
   foreach(inner IN LISTS folders)
     muster_share_objects(${inner})
