@@ -87,7 +87,7 @@ def test_every_link_leads_somewhere(page: Path):
 
 
 def test_the_readme_lists_every_page():
-    listed = set(re.findall(r"^\| \[.*?\]\((.*?)\)", (ROOT / "README.md").read_text(), re.M))
+    listed = set(re.findall(r"\]\((.*?)\)", PAGES[0].read_text().partition("## Documentation")[2]))
     assert {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")} <= listed
 
 
