@@ -57,11 +57,15 @@ class HangFinder {
       return graph_.IsAhead(*seat);
     });
   }
-  // Null if nobody waits for it.
+  // Null if nobody waits for it. Those who wait become still one by one, so once any has, a lane
+  // whose members are yet to is no less the cause.
   const Seat* AwaitedSeat(int rank) const {
+    const auto seats = graph_.SeatsOf(rank);
+    if (std::ranges::none_of(seats, [&](const Seat* seat) { return IsAwaited(*seat); })) return nullptr;
     const Seat* first = nullptr;
-    for (const Seat* seat : graph_.SeatsOf(rank)) {
-      if (IsAwaited(*seat) && (first == nullptr || ComesFirst(*seat, *first))) first = seat;
+    for (const Seat* seat : seats) {
+      const bool is_owed = is_still_[rank] ? graph_.IsBehind(*seat) : IsAwaited(*seat);
+      if (is_owed && (first == nullptr || ComesFirst(*seat, *first))) first = seat;
     }
     return first;
   }

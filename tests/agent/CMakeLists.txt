@@ -1,4 +1,4 @@
-target_sources(control_test PRIVATE facts_test.cc worker_port_test.cc)
+target_sources(control_test PRIVATE facts_test.cc page_reader_test.cc worker_port_test.cc)
 
 # For tests/e2e/test_text.py.
 add_executable(labeller labeller.cc)

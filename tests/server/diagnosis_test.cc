@@ -115,6 +115,12 @@ TEST_F(Hangs, WaitingIsFollowedFromGroupToGroup) {
   EXPECT_THAT(diagnosis.message(), Mentions("rank 3 (host n3, tp=1 cp=0 dp=1", "7 others wait"));
 }
 
+TEST_F(Hangs, TheFirstOpOwedIsNamedThoughItsWaiterIsNotYetOverdue) {
+  LoseRank3();
+  ranks_[2].status.set_idle_ms(1200);
+  EXPECT_EQ(Verdict(), "absent 3 tp#11");
+}
+
 TEST_F(Hangs, ARankThatFreezesInsideAnOpHoldsUpThoseInIt) {
   LoseRank3();
   Issue({3}, "tp");

@@ -48,9 +48,10 @@ tsan_program(musterd)
 add_instrumented(musterd_tsan musterd)
 target_link_libraries(musterd_tsan PRIVATE $<TARGET_PROPERTY:musterd,LINK_LIBRARIES>)
 
-tsan_program(muster-worker $<TARGET_OBJECTS:muster-worker>)
+# main.cc is linked plain. It comes last, or its copies of inline functions would be the ones kept.
+tsan_program(muster-worker)
 add_instrumented(muster-worker_tsan muster_agent)
-target_link_libraries(muster-worker_tsan PRIVATE muster_agent)
+target_link_libraries(muster-worker_tsan PRIVATE $<TARGET_OBJECTS:muster-worker> muster_agent)
 
 muster_tsan_copy(muster_device EXCLUDE "nccl|cuda")
 muster_tsan_copy(libmuster EXCLUDE "nccl_ep/|observer/")

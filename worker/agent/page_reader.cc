@@ -147,17 +147,23 @@ v1::Op PageReader::OpOf(const OpIdentity& identity, Batcher& batcher) {
 
 void PageReader::ReadSteps(v1::WorkerStatus& status, Batcher& batcher) {
   constexpr size_t kRecentSteps = 15;
+  constexpr uint64_t kLeastFirstStepNs = 50'000'000;
   page_->steps.Drain([&](const StepRecord& record) {
     status.set_finished_steps(ClampStep(record.step) + 1);
     if (record.has_loss != 0) status.set_loss(record.loss);
     if (record.step == ClampStep(record.step)) batcher.AddStep(rank_, record);
+    // The first step is all of the set-up or none of it, so it only stands in until the second.
+    if (status.step_ns() == 0) {
+      status.set_step_ns(std::max(record.duration_ns, kLeastFirstStepNs));
+      return;
+    }
     recent_step_ns_.push_back(std::max<uint64_t>(record.duration_ns, 1));
     if (recent_step_ns_.size() > kRecentSteps) recent_step_ns_.pop_front();
   });
   if (recent_step_ns_.empty()) return;
   std::vector<uint64_t> sorted(recent_step_ns_.begin(), recent_step_ns_.end());
   std::ranges::sort(sorted);
-  // The lower median: a first step is often slow, and guessing too fast a rate is the safe side.
+  // The lower median, since guessing too fast a rate is the safe side.
   status.set_step_ns(sorted[(sorted.size() - 1) / 2]);
 }
 
