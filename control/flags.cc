@@ -11,6 +11,7 @@
 #include "control/completion.h"
 #include "control/job_folder.h"
 #include "control/log.h"
+#include "control/slurm.h"
 #include "control/version.h"
 
 namespace muster {
@@ -130,9 +131,12 @@ void AddDaemonFlags(CLI::App& app, DaemonOptions& options) {
 void AddAgentFlags(CLI::App& app, AgentOptions& options) {
   app.add_option("-n,--nproc", options.nproc, "Workers on this host [the visible GPUs, or 1]")
       ->check(CLI::Range(1, kMaxWorkersPerHost).description(""));
-  app.add_option("--host", options.host, "This host's name in the job [its host name]")
+  options.host = SlurmNodeName();
+  options.location = SlurmLocation();
+  app.add_option("--host", options.host, "This host's name in the job [Slurm's, or its host name]")
       ->type_name("NAME");
-  app.add_option("--location", options.location, "Hosts with one location get adjacent ranks")
+  app.add_option("--location", options.location,
+                 "Hosts with one location get adjacent ranks [Slurm's switches]")
       ->type_name("RACK");
   app.add_option("--address", options.address,
                  "Where other workers reach this host [its address towards the daemon]")

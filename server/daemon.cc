@@ -6,6 +6,7 @@
 #include "control/log.h"
 #include "control/process.h"
 #include "control/random_id.h"
+#include "control/slurm.h"
 #include "server/http/monitor.h"
 #include "server/presence.h"
 #include "server/rpc/rpc_server.h"
@@ -14,6 +15,8 @@ namespace muster::server {
 namespace {
 
 constexpr size_t kJobIdBytes = 8;
+// Slurm may send SIGTERM to all of a job's processes at once. Workers then have 30 s to save.
+constexpr absl::Duration kSlurmGrace = absl::Seconds(35);
 
 std::string DescribeLayout(const DaemonOptions& options) {
   return options.has_guests ? "a launcher's ranks" : Layout::Create(options.layout)->ToString();
@@ -74,6 +77,25 @@ void AnnounceReady(UniqueFd ready, const ConnectInfo& info) {
   if (ready.valid()) std::ignore = write(ready.get(), json.data(), json.size());
 }
 
+absl::Status Coordinate(Coordinator& coordinator, Database& database, SignalQueue& signals) {
+  bool may_stay = !SlurmNodeName().empty();
+  absl::Time deadline = absl::InfiniteFuture();
+  while (!coordinator.IsDone()) {
+    std::optional<int> signal = signals.Take();
+    MUSTER_RETURN_IF_ERROR(coordinator.Step(database));
+    if (signal == SIGTERM && std::exchange(may_stay, false)) {
+      LogInfo(StrCat("staying for up to ", kSlurmGrace, " after SIGTERM, to record the job's end"));
+      deadline = SteadyNow() + kSlurmGrace;
+      continue;
+    }
+    if (SteadyNow() >= deadline) signal = SIGTERM;
+    if (!signal) continue;
+    LogInfo(StrCat("exiting on ", SignalName(*signal), "; a job that has not ended goes on"));
+    break;
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& options,
@@ -126,13 +148,7 @@ absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& opti
   }
   AnnounceReady(std::move(ready), info);
 
-  while (!coordinator.IsDone()) {
-    const std::optional<int> signal = signals.Take();
-    MUSTER_RETURN_IF_ERROR(coordinator.Step(database));
-    if (!signal) continue;
-    LogInfo(StrCat("exiting on ", SignalName(*signal), "; a job that has not ended goes on"));
-    break;
-  }
+  MUSTER_RETURN_IF_ERROR(Coordinate(coordinator, database, signals));
   return coordinator.Read([](const Job& job, absl::Time /*now*/) {
     return job.lifecycle().record().state() == v1::JOB_STATE_FAILED;
   });

@@ -10,6 +10,7 @@
 #include "client/exec/exec.h"
 #include "control/flags.h"
 #include "control/log.h"
+#include "control/slurm.h"
 
 namespace muster::cli {
 namespace {
@@ -314,6 +315,8 @@ class Cli {
     if (!has_world && !agent_.nproc) return Refuse("`muster run` needs -n, the number of workers");
     RunRequest request = RequestFor(run_);
     if (!has_world) request.layout.world = request.num_workers;
+    // Under srun, the tasks that share a world share the first one's daemon.
+    request.with_daemon = request.num_workers >= request.layout.world || SlurmTask() == 0;
     if (!agent_.command.empty()) request.agent_flags.emplace_back("--");
     std::ranges::copy(agent_.command, std::back_inserter(request.agent_flags));
     return Run(request);

@@ -55,7 +55,8 @@ absl::StatusOr<int> RunBoth(const RunRequest& request) {
                                                                  LocalDaemon::Errors::kOnStderr));
   absl::StatusOr<int> status = RunAgent(request, folder, /*check_only=*/false, signals);
   // It exits by itself if the job has ended, and would wait for the agent to return if not.
-  if (!daemon.process.WaitFor(absl::Seconds(1))) daemon.process.Signal(SIGTERM);
+  // Under Slurm, it would take its time over SIGTERM.
+  if (!daemon.process.WaitFor(absl::Seconds(1))) daemon.process.Signal(SIGINT);
   daemon.process.WaitFor(absl::Seconds(10));
   return status;
 }

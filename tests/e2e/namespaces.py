@@ -58,6 +58,12 @@ class Network:
             assert time.monotonic() < deadline, f"the link of {host} stays down"
             time.sleep(0.02)
 
+    def publish_names(self) -> None:
+        """From now on each host so far resolves all their names, its own too, as DNS would."""
+        names = "".join(f"{address} {host}\n" for host, address in self.addresses.items())
+        for host in self.addresses:
+            (self.directory / f"{host}.hosts").write_text(f"127.0.0.1 localhost\n{names}")
+
     def on(self, host: str) -> str:
         """The prefix that runs a command there."""
         script = self.directory / f"{host}.sh"
@@ -70,9 +76,10 @@ class Network:
     def mend(self, host: str) -> None:
         self._on_switch(f"set to-{host} master bridge0")
 
-    def pids(self) -> set[int]:
-        """Every live process on any of the hosts."""
-        inodes = {os.stat(f"/run/netns/{self._space(host)}").st_ino for host in self.addresses}
+    def pids(self, *hosts: str) -> set[int]:
+        """Every live process on these hosts, or on any."""
+        spaces = [self._space(host) for host in hosts or self.addresses]
+        inodes = {os.stat(f"/run/netns/{space}").st_ino for space in spaces}
         found = set()
         for process in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
