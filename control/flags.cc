@@ -129,7 +129,8 @@ void AddDaemonFlags(CLI::App& app, DaemonOptions& options) {
 }
 
 void AddAgentFlags(CLI::App& app, AgentOptions& options) {
-  app.add_option("-n,--nproc", options.nproc, "Workers on this host [the visible GPUs, or 1]")
+  app.add_option("-n,--nproc", options.nproc,
+                 "Workers on this host [$PET_NPROC_PER_NODE, or the visible GPUs, or 1]")
       ->check(CLI::Range(1, kMaxWorkersPerHost).description(""));
   options.host = SlurmNodeName();
   options.location = SlurmLocation();

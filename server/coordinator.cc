@@ -27,7 +27,13 @@ absl::Status Coordinator::OnMessage(AgentChannel& channel, AgentId& agent,
     return absl::InvalidArgumentError("a stream must begin with a Hello, and have only one");
   }
   if (message.has_hello()) {
-    MUSTER_RETURN_IF_ERROR(job_->OnHello(message.hello(), SteadyNow()));
+    const absl::Status admitted = job_->OnHello(message.hello(), SteadyNow());
+    // The agent would wait for the folder's next job.
+    if (mode_ == Mode::kStaying && absl::IsUnavailable(admitted) && job_->lifecycle().is_ending()) {
+      return absl::FailedPreconditionError(
+          "the daemon's job has ended; start it on an empty job folder, or with --fresh");
+    }
+    MUSTER_RETURN_IF_ERROR(admitted);
     agent = {message.hello().agent_id()};
     if (AgentChannel* earlier = std::exchange(channels_[agent], &channel)) {
       earlier->Close(absl::UnavailableError("a newer stream has replaced this one"));
@@ -90,7 +96,7 @@ absl::Status Coordinator::Step(Database& database) {
     const auto channel = channels_.find(agent);
     if (channel != channels_.end()) channel->second->Send(std::move(message));
   }
-  if (ended) ended_at_ = std::min(ended_at_, SteadyNow());
+  if (ended && mode_ != Mode::kStaying) ended_at_ = std::min(ended_at_, SteadyNow());
   return absl::OkStatus();
 }
 

@@ -29,7 +29,8 @@ class Coordinator {
  public:
   using Callback = std::function<void(const absl::Status&)>;
 
-  enum class Mode { kLive, kReadOnly };
+  // kStaying is kLive, but is never done.
+  enum class Mode { kLive, kStaying, kReadOnly };
   enum class Until { kStored, kJobEnded };
 
   Coordinator(std::unique_ptr<Job> job, Mode mode) : job_(std::move(job)), mode_(mode) {}

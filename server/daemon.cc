@@ -34,8 +34,9 @@ absl::StatusOr<std::unique_ptr<Job>> LoadJob(const JobFolder& folder, absl::Time
       StrCat(folder.database_file().string(), " is damaged: ", job.status().message()));
 }
 
-absl::StatusOr<bool> ShouldResume(const Job* earlier, const DaemonOptions& options) {
-  if (earlier == nullptr || options.fresh || earlier->lifecycle().is_ending()) return false;
+absl::StatusOr<bool> ShouldResume(const Job* earlier, const DaemonOptions& options, bool stays) {
+  if (earlier == nullptr || options.fresh) return false;
+  if (earlier->lifecycle().is_ending()) return stays;
   const Roster& roster = earlier->roster();
   if (roster.has_guests() && options.has_guests) return true;
   if (!roster.has_guests() && !options.has_guests) {
@@ -98,7 +99,7 @@ absl::Status Coordinate(Coordinator& coordinator, Database& database, SignalQueu
 
 }  // namespace
 
-absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& options,
+absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& options, bool stays,
                               UniqueFd ready) {
   SignalQueue signals({SIGINT, SIGTERM, SIGHUP});
   MUSTER_RETURN_IF_ERROR(CheckLayout(options));
@@ -110,7 +111,8 @@ absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& opti
   if (!earlier.ok() && !options.fresh) return earlier.status();
   const Job* earlier_job = earlier.ok() ? earlier->get() : nullptr;
   const bool has_record = !earlier.ok() || earlier_job != nullptr;
-  MUSTER_ASSIGN_OR_RETURN(const bool resume, ShouldResume(earlier_job, options));
+  MUSTER_ASSIGN_OR_RETURN(const bool resume, ShouldResume(earlier_job, options, stays));
+  const bool is_over = resume && earlier_job->lifecycle().is_ending();
   const record::Job before =
       earlier_job != nullptr ? earlier_job->lifecycle().record() : record::Job();
   if (resume) presence.KeepEarlier(folder);
@@ -122,7 +124,8 @@ absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& opti
   if (options.stall_after_seconds > 0) {
     job->set_stall_after(absl::Seconds(options.stall_after_seconds));
   }
-  Coordinator coordinator(std::move(job), Coordinator::Mode::kLive);
+  Coordinator coordinator(std::move(job),
+                          stays ? Coordinator::Mode::kStaying : Coordinator::Mode::kLive);
   // It outlives the RpcServer, whose end releases the requests that wait for a change.
   MUSTER_ASSIGN_OR_RETURN(const auto monitor, Monitor::Start(coordinator, options.http, presence));
   MUSTER_ASSIGN_OR_RETURN(const auto server, RpcServer::Start(coordinator, presence.listen,
@@ -141,7 +144,8 @@ absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& opti
   MUSTER_RETURN_IF_ERROR(WriteCredentials(
       folder.path(), info, presence.has_given_identity ? std::nullopt : presence.identity));
   LogInfo(StrCat(resume ? "resumed" : "began", " a job at ", info.address,
-                 presence.identity ? " (TLS)" : "", ": ", DescribeLayout(options)));
+                 presence.identity ? " (TLS)" : "", ": ",
+                 is_over ? "it has ended, and --stay begins no other" : DescribeLayout(options)));
   if (monitor) {
     LogInfo(StrCat("the live page is at ", monitor->url(), ", and its token in ",
                    (folder.path() / Monitor::kViewerTokenFile).string()));
@@ -149,7 +153,7 @@ absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& opti
   AnnounceReady(std::move(ready), info);
 
   MUSTER_RETURN_IF_ERROR(Coordinate(coordinator, database, signals));
-  return coordinator.Read([](const Job& job, absl::Time /*now*/) {
+  return !stays && coordinator.Read([](const Job& job, absl::Time /*now*/) {
     return job.lifecycle().record().state() == v1::JOB_STATE_FAILED;
   });
 }

@@ -13,7 +13,8 @@ namespace muster::server {
 
 // Resumes the folder's job or begins a new one, and serves until it ends or a signal comes. Returns
 // whether the job failed. A daemon that cannot start leaves the folder's record as it was.
-absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& options,
+// One that `stays` serves until a signal comes, takes up even an ended job, and returns false.
+absl::StatusOr<bool> ServeJob(const JobFolder& folder, const DaemonOptions& options, bool stays,
                               UniqueFd ready);
 
 // Answers questions about the record in the folder, on loopback, until a signal comes. `http` is

@@ -14,14 +14,18 @@ int main(int argc, char** argv) {
   JobOptions job;
   DaemonOptions options;
   bool read_only = false;
+  bool stays = false;
   int ready_fd = -1;
   AddJobFlag(app, job);
   AddDaemonFlags(app, options);
   app.add_flag("--guests", options.has_guests,
                "Another launcher starts the workers, as under `muster exec`")
       ->excludes("--world", "--max-restarts");
+  CLI::Option* stay = app.add_flag(
+      "--stay", stays, "Go on answering when the job has ended, and never begin a second");
   app.add_flag("--read-only", read_only,
-               "Answer from the folder's record, and print the connect.json to use");
+               "Answer from the folder's record, and print the connect.json to use")
+      ->excludes(stay);
   app.add_option("--ready-fd", ready_fd, "Write connect.json's text here when ready, and close it");
   if (const std::optional<int> status = ParseFlags(app, argc, argv)) return *status;
 
@@ -37,7 +41,8 @@ int main(int argc, char** argv) {
     return ReportOutcome(kProgram, absl::InvalidArgumentError("--world is required (see --help)"));
   }
   options.declares_layout = HasLayoutFlags(app);
-  const absl::StatusOr<bool> job_failed = server::ServeJob(folder, options, UniqueFd(ready_fd));
+  const absl::StatusOr<bool> job_failed =
+      server::ServeJob(folder, options, stays, UniqueFd(ready_fd));
   const int status = ReportOutcome(kProgram, job_failed.status());
   return job_failed.value_or(false) ? kExitFailed : status;
 }

@@ -9,6 +9,7 @@
 #include "client/cli/selftest.h"
 #include "client/exec/exec.h"
 #include "control/flags.h"
+#include "control/init.h"
 #include "control/log.h"
 #include "control/slurm.h"
 
@@ -340,4 +341,7 @@ class Cli {
 }  // namespace
 }  // namespace muster::cli
 
-int main(int argc, char** argv) { return muster::cli::Cli().Main(argc, argv); }
+int main(int argc, char** argv) {
+  muster::LeaveInitBehind();
+  return muster::cli::Cli().Main(argc, argv);
+}

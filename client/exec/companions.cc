@@ -15,6 +15,7 @@
 #include "common/text.h"
 #include "common/variables.h"
 #include "control/convert.h"
+#include "control/credentials.h"
 #include "control/first_selection.h"
 #include "control/host_directory.h"
 #include "control/launcher_line.h"
@@ -34,6 +35,15 @@ std::string LastLineOf(const std::filesystem::path& log, std::string_view progra
   std::ifstream file(log);
   for (std::string line; std::getline(file, line);) last = line;
   return std::string(absl::StripPrefix(last, StrCat(program, ": ")));
+}
+
+// No daemon could start with such credentials, so it runs elsewhere.
+bool HasOnlyAgentsRole(const JobFolder& folder) {
+  const auto has = [&](Role role) {
+    std::error_code ignored;
+    return std::filesystem::exists(folder.credentials() / FileNameOf(role), ignored);
+  };
+  return !folder.credentials().empty() && has(Role::kAgent) && !has(Role::kOperator);
 }
 
 }  // namespace
@@ -70,7 +80,7 @@ absl::StatusOr<std::unique_ptr<Companions>> Companions::Start(const ExecRequest&
 
   const bool has_peers = self->has_peers_;
   if (!has_peers && folder.IsLocked()) MUSTER_RETURN_IF_ERROR(folder.Lock().status());
-  if (self->shape_.may_be_first && !folder.IsLocked()) {
+  if (self->shape_.may_be_first && !folder.IsLocked() && !HasOnlyAgentsRole(folder)) {
     const absl::Status started = self->StartDaemon();
     if (!started.ok() && !(has_peers && folder.IsLocked())) return started;
   }

@@ -65,6 +65,16 @@ bool HasSeveralNodes(const Words& words, const LaunchShape::Lookup& variable) {
   return IsSeveral(world) && world != local;
 }
 
+// An elastic PyTorchJob has no node ranks. Its pods are JOB-worker-N, and meet at JOB-worker-0.
+std::string KubeflowWorkerIndex(const LaunchShape::Lookup& variable) {
+  std::string stem = variable("PET_RDZV_ENDPOINT");
+  stem = stem.substr(0, stem.find(':'));
+  if (!stem.ends_with("-worker-0")) return "";
+  stem.pop_back();
+  const std::string pod = variable("HOSTNAME");
+  return pod.starts_with(stem) ? pod.substr(stem.size()) : "";
+}
+
 }  // namespace
 
 LaunchShape LaunchShape::Of(const std::vector<std::string>& command, const Lookup& variable) {
@@ -78,13 +88,16 @@ LaunchShape LaunchShape::Of(const std::vector<std::string>& command, const Looku
                  variable, {"PET_RDZV_ENDPOINT", "PET_MASTER_ADDR", "MASTER_ADDR"});
   // The first node of several may call itself localhost, but no other host can follow it to 127.x.
   const bool meets_on_loopback = IsLoopback(master) && variable("SLURM_JOB_ID").empty();
-  const std::string node = OrVariable(ValueOf(words, {"--node-rank", "--machine-rank"}), variable,
-                                      {"PET_NODE_RANK", "NODE_RANK", "GROUP_RANK", "SLURM_NODEID"});
+  std::string node =
+      OrVariable(ValueOf(words, {"--node-rank", "--machine-rank"}), variable,
+                 {"PET_NODE_RANK", "NODE_RANK", "GROUP_RANK", "SLURM_NODEID", "RANK"});
+  if (node.empty()) node = KubeflowWorkerIndex(variable);
   const std::string tasks = OrVariable(
       "", variable, {"SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "WORLD_SIZE"});
   // An outer launcher's tasks may each be a job of one node.
-  const bool is_whole =
-      ValueOf(words, {"--nnodes"}) == "1" || std::ranges::count(words, "--standalone") > 0;
+  const bool is_whole = ValueOf(words, {"--nnodes"}) == "1" ||
+                        std::ranges::count(words, "--standalone") > 0 ||
+                        ParseInt(variable("PET_STANDALONE")).value_or(0) != 0;
   if (is_whole) return {};
   return {.has_peers = has_several_nodes || IsSeveral(tasks),
           .spans_hosts = has_several_nodes && !meets_on_loopback,

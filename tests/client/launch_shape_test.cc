@@ -44,5 +44,24 @@ TEST(LaunchShape, IsReadFromTheSchedulersVariables) {
             "peers wide");
 }
 
+TEST(LaunchShape, OnlyTheFirstOfKubeflowsPodsMayBeFirst) {
+  const auto ranked = [](const char* rank) {
+    return ShapeOf("python train.py",
+                   {{"WORLD_SIZE", "4"}, {"RANK", rank}, {"MASTER_ADDR", "a-master-0"}});
+  };
+  EXPECT_EQ(ranked("0"), "peers wide first");
+  EXPECT_EQ(ranked("2"), "peers wide");
+  const auto elastic = [](const char* pod) {
+    return ShapeOf(
+        "torchrun train.py",
+        {{"PET_NNODES", "1:4"}, {"PET_RDZV_ENDPOINT", "a-worker-0:23456"}, {"HOSTNAME", pod}});
+  };
+  EXPECT_EQ(elastic("a-worker-0"), "peers wide first");
+  EXPECT_EQ(elastic("a-worker-10"), "peers wide");
+  EXPECT_EQ(elastic("node7"), "peers wide first");  // With the host's network, nothing tells.
+  EXPECT_EQ(ShapeOf("torchrun train.py", {{"PET_NNODES", "2"}, {"PET_STANDALONE", "1"}}),
+            "alone first");
+}
+
 }  // namespace
 }  // namespace muster::cli

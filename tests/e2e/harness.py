@@ -60,7 +60,7 @@ class Job:
         self.folder = directory / ".muster"
         self.processes = []
         self.client = ""  # The prefix under which `ask` runs, if that must be in a namespace.
-        inherited = ("MUSTER_", "SLURM", "OMP_", "GLOO_")
+        inherited = ("MUSTER_", "SLURM", "PET_", "OMP_", "GLOO_")
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(inherited)}
         self.env["PATH"] = f"{BUILD / 'bin'}:{self.env['PATH']}"
         self.env["CUDA_VISIBLE_DEVICES"] = ""

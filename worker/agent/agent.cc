@@ -16,11 +16,12 @@ namespace {
 class LaunchingAgent final : public AgentLoop {
  public:
   LaunchingAgent(const JobOptions& job, const v1::Hello& hello, UniqueFd listener, Setup setup,
-                 AgentAddress contact, const Janitor& janitor)
+                 AgentAddress contact, const Janitor& janitor, bool is_replaceable)
       : AgentLoop(job, hello, std::move(listener)),
         setup_(std::move(setup)),
         contact_(std::move(contact)),
-        janitor_(janitor) {}
+        janitor_(janitor),
+        is_replaceable_(is_replaceable) {}
 
  private:
   Result<int64_t> GenerationFor(int64_t theirs) const override {
@@ -44,7 +45,12 @@ class LaunchingAgent final : public AgentLoop {
       if (crew_ != nullptr) crew_->Notify(signal);
       return;
     }
-    if (leaving_on_ == 0) leaving_on_ = signal;
+    if (leaving_on_ == 0) {
+      leaving_on_ = signal;
+      const bool has_finished =
+          crew_ != nullptr && crew_->is_gone() && !is_halted() && crew_->failure().empty();
+      hands_over_ = is_replaceable_ && !has_finished;
+    }
     if (crew_ != nullptr) crew_->Interrupt(signal, now());
     MarkBusy();
     ReportSoon();
@@ -97,6 +103,9 @@ class LaunchingAgent final : public AgentLoop {
     return crew_ != nullptr ? crew_->is_gone() : is_halted();
   }
 
+  // Workers that end on the signal have neither failed nor finished, whatever their exit status.
+  bool is_silent() const override { return hands_over_; }
+
   std::optional<Outcome> Verdict() override {
     std::optional<absl::Status> status = FinalStatus();
     return status ? std::optional(Outcome{*std::move(status), leaving_on_}) : std::nullopt;
@@ -108,6 +117,11 @@ class LaunchingAgent final : public AgentLoop {
     if (directive().order() == v1::ORDER_EXIT) return Ending(directive().failure());
     if (leaving_on_ != 0 && !has_ranks()) {
       return absl::CancelledError("interrupted before the job began");
+    }
+    if (hands_over_) {
+      return absl::CancelledError(StrCat("exiting on ", SignalName(leaving_on_),
+                                         "; the job waits for a new agent of host ",
+                                         setup_.host.name()));
     }
 
     const bool out_of_time = leaving_on_ != 0 ? idle_time() >= kLeavingPatience
@@ -131,9 +145,11 @@ class LaunchingAgent final : public AgentLoop {
   Setup setup_;
   const AgentAddress contact_;
   const Janitor& janitor_;
+  const bool is_replaceable_;
   std::unique_ptr<Crew> crew_;
   absl::Status launch_error_;
   int leaving_on_ = 0;
+  bool hands_over_ = false;
 };
 
 absl::StatusOr<HostDirectory> ClaimDirectory(const JobOptions& job, const AgentOptions& options) {
@@ -141,14 +157,15 @@ absl::StatusOr<HostDirectory> ClaimDirectory(const JobOptions& job, const AgentO
   return HostDirectory::Claim(HostDirectory::PathFor(JobFolder(job.folder), host), host);
 }
 
-absl::StatusOr<Outcome> SetUpAndRun(const JobOptions& job, const AgentOptions& options) {
+absl::StatusOr<Outcome> SetUpAndRun(const JobOptions& job, const AgentOptions& options,
+                                    bool is_replaceable) {
   SignalQueue signals({SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2});
   MUSTER_ASSIGN_OR_RETURN(const HostDirectory directory, ClaimDirectory(job, options));
   AgentAddress contact = {RandomId(kAgentIdBytes), directory.socket(),
                           JobFolder(job.folder).path()};
   MUSTER_ASSIGN_OR_RETURN(const Janitor janitor, Janitor::Start(contact.id, directory.path()));
   MUSTER_ASSIGN_OR_RETURN(Setup setup, Prepare(options));
-  if (options.device == "auto" && setup.device == DeviceKind::kCpu) {
+  if (setup.device == DeviceKind::kCpu && !setup.is_cpu_wanted) {
     LogInfo("no GPU is visible, so the workers use the CPU");
   }
   MUSTER_ASSIGN_OR_RETURN(UniqueFd listener, ToAbsl(ipc::Listen(contact.socket)));
@@ -158,14 +175,14 @@ absl::StatusOr<Outcome> SetUpAndRun(const JobOptions& job, const AgentOptions& o
   hello.set_is_spare(options.is_spare);
   *hello.mutable_host() = setup.host;
   return LaunchingAgent(job, hello, std::move(listener), std::move(setup), std::move(contact),
-                        janitor)
+                        janitor, is_replaceable)
       .Run(signals);
 }
 
 }  // namespace
 
-Outcome RunAgent(const JobOptions& job, const AgentOptions& options) {
-  absl::StatusOr<Outcome> outcome = SetUpAndRun(job, options);
+Outcome RunAgent(const JobOptions& job, const AgentOptions& options, bool is_replaceable) {
+  absl::StatusOr<Outcome> outcome = SetUpAndRun(job, options, is_replaceable);
   return outcome.ok() ? *std::move(outcome) : Outcome{outcome.status()};
 }
 

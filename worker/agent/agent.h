@@ -12,8 +12,9 @@ struct Outcome {
   int signal = 0;       // The one that told the agent to exit, if any did.
 };
 
-// Joins the job, and runs this host's workers until it ends.
-Outcome RunAgent(const JobOptions& job, const AgentOptions& options);
+// Joins the job, and runs this host's workers until it ends. A signal ends the job, unless the
+// agent is replaceable: the job then takes it for lost, and goes on with its successor or a spare.
+Outcome RunAgent(const JobOptions& job, const AgentOptions& options, bool is_replaceable);
 
 // Makes the checks that RunAgent makes before it joins.
 absl::Status CheckAgent(const JobOptions& job, const AgentOptions& options);

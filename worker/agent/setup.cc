@@ -1,5 +1,6 @@
 #include "worker/agent/setup.h"
 
+#include <sched.h>
 #include <unistd.h>
 
 #include "common/errors.h"
@@ -13,6 +14,8 @@ namespace muster::agent {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr char kNprocVariable[] = "PET_NPROC_PER_NODE";  // torchrun's, which Kubeflow sets.
 
 absl::Status CheckData(const std::string& path) {
   const auto refuse = [&](std::string_view why) {
@@ -42,12 +45,38 @@ absl::StatusOr<std::vector<std::string>> ChooseCommand(const AgentOptions& optio
   return command;
 }
 
+int CountCpus() {
+  cpu_set_t allowed;
+  return sched_getaffinity(0, sizeof(allowed), &allowed) == 0 ? CPU_COUNT(&allowed)
+                                                              : kMaxWorkersPerHost;
+}
+
+// `wanted` is kNprocVariable's value, and means what it does to torchrun.
+absl::StatusOr<int> CountWorkers(const std::string& wanted, int num_gpus) {
+  if (wanted.empty()) return std::max(num_gpus, 1);
+  if ((wanted == "auto" || wanted == "gpu") && num_gpus > 0) return num_gpus;
+  if (wanted == "auto" || wanted == "cpu") return CountCpus();
+  if (wanted == "gpu") {
+    return absl::InvalidArgumentError(
+        StrCat(kNprocVariable, " is gpu, but there is no GPU to use"));
+  }
+  const int64_t number = ParseInt(wanted).value_or(0);
+  if (number >= 1 && number <= kMaxWorkersPerHost) return static_cast<int>(number);
+  return absl::InvalidArgumentError(StrCat(kNprocVariable, " is '", wanted,
+                                           "', not auto, gpu, cpu or a number from 1 to ",
+                                           kMaxWorkersPerHost));
+}
+
 absl::Status ChooseDevices(const AgentOptions& options, Setup& setup) {
+  const std::string wanted =
+      options.nproc ? std::to_string(*options.nproc) : Variable(kNprocVariable);
+  setup.is_cpu_wanted = options.device == "cpu" || (options.device == "auto" && wanted == "cpu");
   std::vector<v1::Device> gpus;
-  if (options.device != "cpu") {
+  if (!setup.is_cpu_wanted) {
     MUSTER_ASSIGN_OR_RETURN(gpus, VisibleGpus());
   }
-  const int num_workers = options.nproc.value_or(std::max(static_cast<int>(gpus.size()), 1));
+  MUSTER_ASSIGN_OR_RETURN(const int num_workers,
+                          CountWorkers(wanted, static_cast<int>(gpus.size())));
   if (gpus.empty() && options.device != "cuda") {
     for (int i = 0; i < num_workers; ++i) setup.host.add_devices()->set_name("cpu");
     return absl::OkStatus();

@@ -19,6 +19,7 @@ struct Setup {
   int num_workers() const { return host.devices_size(); }
 
   v1::HostInfo host;  // Its address is empty unless the user gave one, and it has no port yet.
+  bool is_cpu_wanted = false;  // So no GPU was looked for.
   DeviceKind device = DeviceKind::kCpu;
   std::vector<std::string> command;
   std::map<std::string, std::string> variables;  // For the command, the same on every rank.
