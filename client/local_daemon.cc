@@ -1,6 +1,5 @@
 #include "client/local_daemon.h"
 
-#include <fcntl.h>
 #include <poll.h>
 
 #include <csignal>
@@ -10,35 +9,25 @@
 #include "common/text.h"
 #include "control/convert.h"
 #include "control/flags.h"
+#include "control/pipe.h"
 
 namespace muster::client {
 namespace {
 
 constexpr int kStartTimeoutMs = 120'000;  // A large record may be on a slow file system.
 
-struct Pipe {
-  static absl::StatusOr<Pipe> Open() {
-    int ends[2];
-    if (pipe2(ends, O_CLOEXEC) != 0) return ErrnoError("cannot make a pipe");
-    return Pipe{UniqueFd(ends[0]), UniqueFd(ends[1])};
+// Until the child has closed its end.
+std::string ReadAll(Pipe& pipe) {
+  pipe.writer = {};
+  std::string text;
+  pollfd input = {pipe.reader.get(), POLLIN};
+  for (char block[4096]; TEMP_FAILURE_RETRY(poll(&input, 1, kStartTimeoutMs)) > 0;) {
+    const ssize_t size = read(pipe.reader.get(), block, sizeof(block));
+    if (size <= 0) break;
+    text.append(block, size);
   }
-
-  // Until the child has closed its end.
-  std::string ReadAll() {
-    writer = {};
-    std::string text;
-    pollfd input = {reader.get(), POLLIN};
-    for (char block[4096]; TEMP_FAILURE_RETRY(poll(&input, 1, kStartTimeoutMs)) > 0;) {
-      const ssize_t size = read(reader.get(), block, sizeof(block));
-      if (size <= 0) break;
-      text.append(block, size);
-    }
-    return text;
-  }
-
-  UniqueFd reader;
-  UniqueFd writer;
-};
+  return text;
+}
 
 // Beside this program, or for one that only links the client library, on PATH.
 std::string DaemonProgram() {
@@ -62,7 +51,7 @@ absl::StatusOr<LocalDaemon> LocalDaemon::Start(const JobFolder& folder,
       errors == Errors::kInStatus ? complaints.writer.get() : stderr_fd;
   MUSTER_ASSIGN_OR_RETURN(Process process, Process::Spawn(options));
 
-  if (const std::string json = ready.ReadAll(); !json.empty()) {
+  if (const std::string json = ReadAll(ready); !json.empty()) {
     MUSTER_ASSIGN_OR_RETURN(ConnectInfo info, ConnectInfo::Parse(json, "musterd's answer"));
     return LocalDaemon{std::move(process), std::move(info)};
   }
@@ -70,7 +59,7 @@ absl::StatusOr<LocalDaemon> LocalDaemon::Start(const JobFolder& folder,
   if (!ending) return absl::DeadlineExceededError("musterd did not get ready");
   const int code = ExitCodeOf(*ending);
   if (code > kExitUsage) return absl::InternalError(StrCat("musterd ", DescribeEnding(*ending)));
-  const std::string said(Trim(complaints.ReadAll()));
+  const std::string said(Trim(ReadAll(complaints)));
   return absl::Status(code == kExitUsage ? absl::StatusCode::kInvalidArgument
                                          : absl::StatusCode::kFailedPrecondition,
                       absl::StripPrefix(said, "musterd: "));

@@ -26,21 +26,33 @@ std::vector<std::string> ChoicesOf(const CLI::Option& flag) {
   return SplitList(brace == std::string::npos ? "" : type.substr(brace), "{,}");
 }
 
-std::vector<std::string> CandidatesFor(const CLI::App& command, const std::string& previous,
+// Null unless `word` is a flag that takes a value.
+const CLI::Option* AwaitingValue(const CLI::App& command, const std::string& word) {
+  for (const CLI::Option* flag : FlagsOf(command)) {
+    if (word.starts_with('-') && flag->check_name(word) && flag->get_expected_max() > 0)
+      return flag;
+  }
+  return nullptr;
+}
+
+// `awaiting` is the flag whose value `word` is, if any.
+std::vector<std::string> CandidatesFor(const CLI::App& command, const CLI::Option* awaiting,
                                        const std::string& word) {
   std::vector<std::string> candidates;
-  for (const CLI::Option* flag : FlagsOf(command)) {
-    if (word.starts_with('-')) {
-      for (const std::string& name : flag->get_lnames()) candidates.push_back("--" + name);
-    } else if (previous.starts_with('-') && flag->check_name(previous) &&
-               flag->get_expected_max() > 0) {
-      const std::string earlier_items = word.substr(0, word.rfind(',') + 1);
-      for (const std::string& name : ChoicesOf(*flag)) candidates.push_back(earlier_items + name);
-      return candidates;
-    }
+  if (awaiting == nullptr && word.find('=') != std::string::npos) {
+    awaiting = AwaitingValue(command, word.substr(0, word.find('=')));
   }
-  for (const CLI::App* inner : command.get_subcommands({})) {
-    if (!inner->get_name().empty()) candidates.push_back(inner->get_name());
+  if (awaiting != nullptr) {
+    const std::string settled = word.substr(0, word.find_last_of("=,") + 1);
+    for (const std::string& name : ChoicesOf(*awaiting)) candidates.push_back(settled + name);
+  } else if (word.starts_with('-')) {
+    for (const CLI::Option* flag : FlagsOf(command)) {
+      for (const std::string& name : flag->get_lnames()) candidates.push_back("--" + name);
+    }
+  } else {
+    for (const CLI::App* inner : command.get_subcommands({})) {
+      if (!inner->get_name().empty()) candidates.push_back(inner->get_name());
+    }
   }
   return candidates;
 }
@@ -49,16 +61,19 @@ std::vector<std::string> CandidatesFor(const CLI::App& command, const std::strin
 
 std::vector<std::string> Completions(const CLI::App& program, std::span<const std::string> words) {
   const CLI::App* command = &program;
-  std::string previous;
+  const CLI::Option* awaiting = nullptr;
   for (size_t i = 0; i + 1 < words.size(); ++i) {
     if (words[i] == "--") return {};
+    if (words[i] == "=") continue;  // bash makes three words of --flag=value.
+    if (std::exchange(awaiting, nullptr) != nullptr && !words[i].starts_with("--")) continue;
+    awaiting = AwaitingValue(*command, words[i]);
     for (const CLI::App* inner : command->get_subcommands({})) {
       if (!words[i].empty() && inner->get_name() == words[i]) command = inner;
     }
-    previous = words[i];
   }
-  const std::string word = words.empty() ? "" : words.back();
-  std::vector<std::string> candidates = CandidatesFor(*command, previous, word);
+  const std::string word = words.empty() || words.back() == "=" ? "" : words.back();
+  if (word.starts_with('-')) awaiting = nullptr;  // Some values are optional.
+  std::vector<std::string> candidates = CandidatesFor(*command, awaiting, word);
   std::erase_if(candidates, [&](const std::string& each) { return !each.starts_with(word); });
   std::ranges::sort(candidates);
   candidates.erase(std::ranges::unique(candidates).begin(), candidates.end());

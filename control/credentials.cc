@@ -1,6 +1,7 @@
 #include "control/credentials.h"
 
 #include <absl/strings/escaping.h>
+#include <openssl/crypto.h>
 #include <openssl/hmac.h>
 
 #include <muster/status.h>
@@ -36,6 +37,24 @@ std::string TokenOf(Role role, const std::string& operator_token) {
            reinterpret_cast<unsigned char*>(digest.data()), nullptr) != nullptr;
   return made ? absl::BytesToHexString(digest)
               : NewOperatorToken();  // Never one that can be guessed.
+}
+
+TokenCheck::TokenCheck(const std::string& operator_token) {
+  for (const Role role : kRoles) tokens_.emplace_back(role, TokenOf(role, operator_token));
+}
+
+std::optional<Role> TokenCheck::RoleOf(std::string_view authorization) const {
+  constexpr std::string_view kScheme = "bearer ";
+  if (ToLower(authorization.substr(0, kScheme.size())) != kScheme) return std::nullopt;
+  const std::string_view given = authorization.substr(kScheme.size());
+  std::optional<Role> owner;
+  for (const auto& [role, token] : tokens_) {
+    if (given.size() == token.size() &&
+        CRYPTO_memcmp(given.data(), token.data(), given.size()) == 0) {
+      owner = role;
+    }
+  }
+  return owner;
 }
 
 absl::Status WriteCredentials(const std::filesystem::path& folder, const ConnectInfo& of_operator,

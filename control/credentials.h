@@ -4,7 +4,9 @@
 
 #include <array>
 #include <filesystem>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "control/certificate.h"
 #include "control/job_folder.h"
@@ -20,6 +22,18 @@ std::string FileNameOf(Role role);
 std::string NewOperatorToken();
 // The others follow from the operator's, which cannot be had from them.
 std::string TokenOf(Role role, const std::string& operator_token);
+
+// Tells whose a token is, in a time that does not depend on how much of it is right.
+class TokenCheck {
+ public:
+  explicit TokenCheck(const std::string& operator_token);
+
+  // `authorization` is a header's value: "Bearer TOKEN".
+  std::optional<Role> RoleOf(std::string_view authorization) const;
+
+ private:
+  std::vector<std::pair<Role, std::string>> tokens_;
+};
 
 // Writes each role's file, the operator's last, and the key and the certificate if there are any.
 absl::Status WriteCredentials(const std::filesystem::path& folder, const ConnectInfo& of_operator,

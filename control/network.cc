@@ -28,14 +28,6 @@ absl::StatusOr<AddressList> LookUp(const Endpoint& endpoint, int flags = 0) {
       StrCat("cannot resolve '", endpoint.host, "': ", gai_strerror(error)));
 }
 
-Endpoint EndpointOf(const sockaddr* address) {
-  char host[NI_MAXHOST] = "";
-  char port[NI_MAXSERV] = "";
-  getnameinfo(address, address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6),
-              host, sizeof(host), port, sizeof(port), NI_NUMERICHOST | NI_NUMERICSERV);
-  return {host, static_cast<int>(ParseInt(port).value_or(0))};
-}
-
 // IPv4 first.
 std::vector<std::string> InterfaceAddresses() {
   std::vector<std::string> addresses;
@@ -145,6 +137,14 @@ absl::StatusOr<UniqueFd> Bind(const Endpoint& endpoint) {
     return ErrnoError(StrCat("cannot listen on ", endpoint.ToString()));
   }
   return bound;
+}
+
+Endpoint EndpointOf(const sockaddr* address) {
+  char host[NI_MAXHOST] = "";
+  char port[NI_MAXSERV] = "";
+  getnameinfo(address, address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6),
+              host, sizeof(host), port, sizeof(port), NI_NUMERICHOST | NI_NUMERICSERV);
+  return {host, static_cast<int>(ParseInt(port).value_or(0))};
 }
 
 Endpoint LocalEndpointOf(const UniqueFd& socket) {

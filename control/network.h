@@ -1,6 +1,8 @@
 // Addresses: reading them, and choosing one that other hosts can reach.
 #pragma once
 
+#include <sys/socket.h>
+
 #include <string>
 #include <vector>
 
@@ -41,6 +43,7 @@ absl::StatusOr<std::string> AddressTowards(const std::string& peer);
 
 // A TCP socket. One for [::] takes IPv4 too.
 absl::StatusOr<UniqueFd> Bind(const Endpoint& endpoint);
+Endpoint EndpointOf(const sockaddr* address);
 Endpoint LocalEndpointOf(const UniqueFd& socket);
 // Binds the endpoint for a moment, and returns its port, which the system picks if it is 0.
 absl::StatusOr<int> ProbePort(const Endpoint& endpoint);

@@ -14,6 +14,7 @@
 
 #include "common/text.h"
 #include "control/convert.h"
+#include "control/pipe.h"
 
 namespace muster {
 namespace {
@@ -62,10 +63,8 @@ absl::StatusOr<Process> Process::Spawn(const SpawnOptions& options) {
   const std::vector<char*> argv = Pointers(options.argv);
   const std::vector<char*> envp = Pointers(environment);
 
-  int ends[2];  // Closed by a successful exec. Otherwise it carries errno.
-  if (pipe2(ends, O_CLOEXEC) != 0) return ErrnoError("cannot make a pipe");
-  const UniqueFd reader(ends[0]);
-  UniqueFd writer(ends[1]);
+  // A successful exec closes it. Otherwise it carries errno.
+  MUSTER_ASSIGN_OR_RETURN(Pipe failure, Pipe::Open());
   const pid_t parent = getpid();
   const pid_t pid = fork();
   if (pid < 0) return ErrnoError(StrCat("cannot start ", program));
@@ -73,13 +72,14 @@ absl::StatusOr<Process> Process::Spawn(const SpawnOptions& options) {
     PrepareChild(options, parent);
     execvpe(program.c_str(), argv.data(), envp.data());
     const int error = errno;
-    std::ignore = write(writer.get(), &error, sizeof(error));
+    std::ignore = write(failure.writer.get(), &error, sizeof(error));
     _exit(EXIT_FAILURE);
   }
   Process process(pid, /*has_group=*/!options.stand_in_mask);
-  writer = {};
+  failure.writer = {};
   int error = 0;
-  if (TEMP_FAILURE_RETRY(read(reader.get(), &error, sizeof(error))) <= 0) return process;
+  const int reader = failure.reader.get();
+  if (TEMP_FAILURE_RETRY(read(reader, &error, sizeof(error))) <= 0) return process;
   errno = error;
   return ErrnoError(StrCat("cannot run ", program));
 }

@@ -25,3 +25,5 @@ name=$("$tree/bin/muster" --version | tr ' ' -)
 tar --create --gzip --file "dist/$name-linux-$(uname -m).tar.gz" --directory "$tree" \
   --owner 0 --group 0 --sort name --transform "s,^,$name/," bin include lib libexec share
 du -h dist/muster[-_]*
+grep -q 'MUSTER_FOUND_CUDA:INTERNAL=ON' build/package/CMakeCache.txt ||
+  echo "These have no CUDA back end, which needs a toolkit and nccl.h where they are made." >&2

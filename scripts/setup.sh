@@ -22,7 +22,8 @@ if [[ $purpose == package ]]; then
   packages+=(patchelf)
 fi
 if [[ $purpose == deploy ]]; then
-  packages+=(debootstrap fish git zsh)
+  packages+=(buildah debootstrap fish git libdbus-1-3 libhwloc15 libjson-c5 liblua5.1-0 libnuma1)
+  packages+=(libyaml-0-2 systemd zsh)
 fi
 if [[ $purpose == test ]]; then
   packages+=(chromium-headless-shell fonts-dejavu-core)
@@ -97,16 +98,17 @@ from_conda_forge() {
   micromamba create --yes --quiet --prefix "$PWD/$folder" --channel conda-forge "$@"
 }
 
-# Debian's package is only unpacked, because installing it would start a server.
-unpack_prometheus() {
-  local folder=$tools/prometheus
-  if [[ -x $folder/usr/bin/promtool ]] || command -v promtool >/dev/null; then return; fi
+# Usage: unpack FOLDER PACKAGE...
+# For Debian's packages that would start a server if they were installed.
+unpack() {
+  local folder=$tools/$1 file
+  shift
+  [[ -d $folder/usr ]] && return
   command -v apt-get >/dev/null || return 0
-  echo "Unpacking in $folder: prometheus"
+  echo "Unpacking in $folder: $*"
   mkdir -p "$folder"
-  (cd "$folder" && apt-get download -qq -o APT::Sandbox::User="$(id -un)" prometheus)
-  dpkg-deb --extract "$folder"/prometheus_*.deb "$folder"
-  rm "$folder"/prometheus_*.deb
+  (cd "$folder" && apt-get download -qq -o APT::Sandbox::User="$(id -un)" "$@")
+  for file in "$folder"/*.deb; do dpkg-deb --extract "$file" "$folder" && rm "$file"; done
 }
 
 install_packages
@@ -119,9 +121,13 @@ kit) install_nccl_extensions ;;
   ;;
 esac
 if [[ $purpose == test ]]; then
-  unpack_prometheus
+  command -v promtool >/dev/null || unpack prometheus prometheus
   command -v grpcurl >/dev/null || from_conda_forge grpcurl grpcurl grpcurl
   if has_cuda && ! command -v cuobjdump >/dev/null; then
     from_conda_forge cuda cuobjdump cuda-cuobjdump cuda-nvdisasm
   fi
+fi
+if [[ $purpose == deploy ]]; then
+  unpack slurm libmunge2 munge slurm-client slurm-wlm-basic-plugins slurmctld slurmd
+  from_conda_forge kubernetes kubectl etcd kubernetes-client=1.34 kubernetes-server=1.34
 fi

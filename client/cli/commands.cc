@@ -4,6 +4,7 @@
 #include <absl/strings/str_join.h>
 
 #include "control/deepspeed_config.h"
+#include "control/describe.h"
 
 namespace muster::cli {
 namespace {

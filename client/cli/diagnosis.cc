@@ -5,6 +5,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/json_line.h"
 #include "client/cli/table.h"
+#include "control/describe.h"
 
 namespace muster::cli {
 namespace {

@@ -8,6 +8,7 @@
 
 #include "client/cli/table.h"
 #include "client/client.h"
+#include "control/describe.h"
 
 namespace muster::cli {
 namespace {

@@ -1,4 +1,4 @@
-# Adds Muster to your image, which needs glibc 2.36 or later and libstdc++. After `make package`:
+# Adds Muster to your image, which needs glibc 2.35 or later and libstdc++. After `make package`:
 #
 #   docker build -f deploy/docker/Dockerfile --build-arg BASE=your-trainer -t muster:0.1.0 dist
 ARG BASE=debian:12-slim

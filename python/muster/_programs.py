@@ -12,6 +12,8 @@ FOLDER = Path(__file__).with_name("bin")
 def _become(name: str) -> NoReturn:
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
+    if not FOLDER.exists():
+        sys.exit(f"{name}: an editable install has no programs; use the checkout's build/bin")
     try:
         os.execv(FOLDER / name, [name, *sys.argv[1:]])
     except OSError as error:

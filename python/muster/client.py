@@ -148,7 +148,7 @@ class Client:
 
     def _line(self, words: Sequence[str], flags: Mapping[str, object]) -> list[str]:
         places = f"{_programs.FOLDER}:{sysconfig.get_path('scripts')}:{os.environ.get('PATH', '')}"
-        program = shutil.which(Path(self._program or "muster"), path=places)
+        program = shutil.which(os.fspath(self._program or "muster"), path=places)
         if program is None:
             raise StateError(f"cannot find {self._program or 'muster on PATH'}; pass program=")
         common = self._common if words[0] != "credentials" else []  # It is about no job yet.

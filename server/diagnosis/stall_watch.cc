@@ -1,6 +1,7 @@
 #include "server/diagnosis/stall_watch.h"
 
 #include "control/convert.h"
+#include "control/describe.h"
 #include "server/diagnosis/verdict.h"
 
 namespace muster::server {

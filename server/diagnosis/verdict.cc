@@ -1,6 +1,7 @@
 #include "server/diagnosis/verdict.h"
 
 #include "control/convert.h"
+#include "control/describe.h"
 #include "control/process.h"
 #include "server/diagnosis/hang.h"
 

@@ -1,10 +1,8 @@
 #include "server/http/guard.h"
 
 #include <absl/strings/match.h>
-#include <openssl/crypto.h>
 
 #include "common/text.h"
-#include "control/credentials.h"
 
 namespace muster::server {
 namespace {
@@ -20,10 +18,6 @@ bool IsFromAnotherSite(const HttpRequest& request) {
 
 }  // namespace
 
-Guard::Guard(const std::string& operator_token, bool uses_tls) : uses_tls_(uses_tls) {
-  for (const Role role : kRoles) expected_.emplace_back(role, TokenOf(role, operator_token));
-}
-
 absl::Status Guard::CheckHost(const HttpRequest& request) const {
   if (uses_tls_) return absl::OkStatus();
   const absl::StatusOr<Endpoint> named = Endpoint::Parse(ToLower(request.Header("host")));
@@ -33,20 +27,12 @@ absl::Status Guard::CheckHost(const HttpRequest& request) const {
 
 absl::StatusOr<Role> Guard::Admit(const HttpRequest& request) const {
   if (IsFromAnotherSite(request)) return absl::PermissionDeniedError("another site may not ask");
-  constexpr char kScheme[] = "Bearer ";
   const std::string header = request.Header("authorization");
-  if (!absl::StartsWithIgnoreCase(header, kScheme)) {
+  if (!absl::StartsWithIgnoreCase(header, "Bearer ")) {
     return absl::UnauthenticatedError(
         "no token: send 'Authorization: Bearer TOKEN', with the one in viewer.token");
   }
-  const std::string given = header.substr(std::strlen(kScheme));
-  std::optional<Role> role;
-  for (const auto& [each, expected] : expected_) {
-    if (given.size() == expected.size() &&
-        CRYPTO_memcmp(given.data(), expected.data(), given.size()) == 0) {
-      role = each;
-    }
-  }
+  const std::optional<Role> role = tokens_.RoleOf(header);
   if (!role) return absl::UnauthenticatedError("wrong token: it is not one of this job's");
   if (*role != Role::kAgent) return *role;
   return absl::PermissionDeniedError("the agent's token does not allow this; use viewer.token");

@@ -2,7 +2,7 @@
 
 #include <absl/status/statusor.h>
 
-#include "control/job_folder.h"
+#include "control/credentials.h"
 #include "server/http/http_server.h"
 
 namespace muster::server {
@@ -11,7 +11,8 @@ namespace muster::server {
 // site cannot borrow it. Requests that come from one are refused all the same.
 class Guard {
  public:
-  Guard(const std::string& operator_token, bool uses_tls);
+  Guard(const std::string& operator_token, bool uses_tls)
+      : tokens_(operator_token), uses_tls_(uses_tls) {}
 
   // Refuses a name that somebody has pointed at this machine. With TLS, the certificate does that.
   absl::Status CheckHost(const HttpRequest& request) const;
@@ -19,7 +20,7 @@ class Guard {
   absl::StatusOr<Role> Admit(const HttpRequest& request) const;
 
  private:
-  std::vector<std::pair<Role, std::string>> expected_;
+  TokenCheck tokens_;
   bool uses_tls_;
 };
 

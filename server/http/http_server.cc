@@ -1,7 +1,6 @@
 #include "server/http/http_server.h"
 
 #include <microhttpd.h>
-#include <netdb.h>
 
 #include <muster/status.h>
 
@@ -38,13 +37,8 @@ int SocketOf(MHD_Connection* connection) {
 }
 
 Endpoint PeerOf(MHD_Connection* connection) {
-  const sockaddr* address =
-      MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CLIENT_ADDRESS)->client_addr;
-  char host[NI_MAXHOST] = "";
-  char port[NI_MAXSERV] = "";
-  getnameinfo(address, address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6),
-              host, sizeof(host), port, sizeof(port), NI_NUMERICHOST | NI_NUMERICSERV);
-  return {host, static_cast<int>(ParseInt(port).value_or(0))};
+  return EndpointOf(
+      MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CLIENT_ADDRESS)->client_addr);
 }
 
 std::map<std::string, std::string> ValuesOf(MHD_Connection* connection, MHD_ValueKind wanted) {

@@ -4,6 +4,7 @@
 #include <google/protobuf/struct.pb.h>
 #include <google/protobuf/util/json_util.h>
 
+#include "control/describe.h"
 #include "server/state/queries.h"
 
 namespace muster::server {

@@ -1,7 +1,6 @@
 #include "server/rpc/access.h"
 
 #include <grpcpp/security/auth_metadata_processor.h>
-#include <openssl/crypto.h>
 
 #include "common/text.h"
 #include "control/channel.h"
@@ -28,11 +27,7 @@ bool Allows(Role role, std::string_view method) {
 
 class AccessCheck final : public grpc::AuthMetadataProcessor {
  public:
-  explicit AccessCheck(const std::string& operator_token) {
-    for (const Role role : kRoles) {
-      expected_.emplace_back(role, AuthorizationFor(TokenOf(role, operator_token)));
-    }
-  }
+  explicit AccessCheck(const std::string& operator_token) : tokens_(operator_token) {}
 
   bool IsBlocking() const override { return false; }
 
@@ -48,13 +43,7 @@ class AccessCheck final : public grpc::AuthMetadataProcessor {
       return {grpc::UNAUTHENTICATED,
               "no token: send 'authorization: Bearer TOKEN', with the one in connect.json"};
     }
-    std::optional<Role> role;
-    for (const auto& [each, expected] : expected_) {
-      if (given.size() == expected.size() &&
-          CRYPTO_memcmp(given.data(), expected.data(), given.size()) == 0) {
-        role = each;
-      }
-    }
+    const std::optional<Role> role = tokens_.RoleOf(given);
     if (!role) {
       return {grpc::UNAUTHENTICATED, "wrong token: it is not the one in this job's connect.json"};
     }
@@ -65,7 +54,7 @@ class AccessCheck final : public grpc::AuthMetadataProcessor {
   }
 
  private:
-  std::vector<std::pair<Role, std::string>> expected_;
+  TokenCheck tokens_;
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "server/state/job.h"
 
+#include "control/describe.h"
 #include "control/version.h"
 #include "server/diagnosis/verdict.h"
 #include "server/state/report_checks.h"

@@ -2,6 +2,7 @@
 
 #include "common/made_groups.h"
 #include "control/convert.h"
+#include "control/describe.h"
 
 namespace muster::server {
 namespace {

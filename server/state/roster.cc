@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "control/convert.h"
+#include "control/describe.h"
 #include "control/limits.h"
 
 namespace muster::server {

@@ -75,7 +75,10 @@ class ControlPlane:
         request = urllib.request.Request(
             f"https://127.0.0.1:{self.port}{path}",
             data=None if body is None else json.dumps(body).encode(),
-            headers={"Authorization": f"Bearer {self.token}", "Content-Type": f"application/{kind}"},
+            headers={
+                "Authorization": f"Bearer {self.token}",
+                "Content-Type": f"application/{kind}",
+            },
             method=method,
         )
         trust = ssl.create_default_context(cafile=self.certificate)

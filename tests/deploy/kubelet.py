@@ -120,7 +120,8 @@ class Kubelet:
             self._start(pod)
             code = None
         pod.is_ready = code is None and (
-            pod.is_ready or (self.passes(pod, "startupProbe") and self.passes(pod, "readinessProbe"))
+            pod.is_ready
+            or (self.passes(pod, "startupProbe") and self.passes(pod, "readinessProbe"))
         )
         self._report(pod, url, code)
         if is_deleted and code is not None:
@@ -181,7 +182,9 @@ class Kubelet:
         """The volume's folder, which is root's and the group's."""
         folder = pod.directory / volume["name"]
         if claim := volume.get("persistentVolumeClaim"):
-            found = self.plane.call("GET", f"{self.api}/persistentvolumeclaims/{claim['claimName']}")
+            found = self.plane.call(
+                "GET", f"{self.api}/persistentvolumeclaims/{claim['claimName']}"
+            )
             folder = self.network.directory / found["metadata"]["uid"]
         if folder.exists():
             return folder

@@ -1,20 +1,27 @@
 """What `make package` has left in dist/."""
 
 import subprocess
-from pathlib import Path
 
 import pytest
 from harness import ROOT
 
 
-def tarball() -> Path:
-    found = sorted((ROOT / "dist").glob("muster-*-linux-x86_64.tar.gz"))
-    if not found:
-        pytest.skip("dist/ has no tarball; run `make package`")
-    return found[-1]
+def _package(pattern):
+    if not (found := list(ROOT.glob(f"dist/{pattern}"))):
+        pytest.skip(f"dist/ has no {pattern}; run `make package`")
+    return found[0]
 
 
-def unpack(folder: Path) -> Path:
+def tarball():
+    return _package("muster-*.tar.gz")
+
+
+def wheel():
+    """For Debian's own Python."""
+    return _package("muster_train-*-cp311-*.whl")
+
+
+def unpack(folder):
     folder.mkdir()
     subprocess.run(["tar", "-xf", tarball(), "--strip-components=1", "-C", folder], check=True)
     return folder

@@ -4,9 +4,9 @@ import csv
 import re
 import shutil
 import sys
-import tarfile
 
 import pytest
+import release
 from debian import CleanHost
 from harness import ROOT
 
@@ -22,12 +22,6 @@ if session.rank == 0:
 """
 
 
-def package(pattern):
-    if not (found := list(ROOT.glob(f"dist/{pattern}"))):
-        pytest.skip("`make package` has not been run")
-    return found[0]
-
-
 def assert_ran_the_main_job(text):
     assert re.findall(r"^ep_dispatch +(\d) ", text, re.MULTILINE) == ["1", "3"]
     assert re.search(r"^state +finished", text, re.MULTILINE)
@@ -35,15 +29,12 @@ def assert_ran_the_main_job(text):
 
 @pytest.fixture(scope="module")
 def tree(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tarball")
-    with tarfile.open(package("*.tar.gz")) as tarball:
-        tarball.extractall(folder, filter="data")
-    return next(folder.iterdir())
+    return release.unpack(tmp_path_factory.mktemp("tarball") / "muster")
 
 
 def test_the_tarball_runs_the_main_job_on_a_bare_host(tmp_path):
     host = CleanHost(tmp_path / "root")
-    host.put(package("*.tar.gz"), DEMO)
+    host.put(release.tarball(), DEMO)
     host.run("tar xf *.tar.gz -C /opt && ln -s /opt/muster-*/bin/* /usr/local/bin")
     assert not re.search("grpc|protobuf|absl|gloo|hwy|sqlite|libssl", host.run("ls -R /usr/lib"))
     assert_ran_the_main_job(host.run("./demo.sh /usr/local/bin", uid=NOBODY))
@@ -54,12 +45,13 @@ def test_the_tarball_runs_the_main_job_on_a_bare_host(tmp_path):
 
 def test_the_wheel_runs_the_main_job_and_keeps_grpc_out_of_the_trainer(tmp_path):
     host = CleanHost(tmp_path / "root", "python3-venv")
-    host.put(package("*-cp311-*.whl"), DEMO)
+    host.put(release.wheel(), DEMO)
     (host.root / "tmp" / "worker.py").write_text(WORKER)
     host.run("python3 -m venv /opt/venv && /opt/venv/bin/pip install --no-index *.whl")
     assert_ran_the_main_job(host.run("./demo.sh /opt/venv/bin", uid=NOBODY))
 
-    maps = host.run(". /opt/venv/bin/activate; muster run -n 2 --profile --observe -- python worker.py")
+    line = "muster run -n 2 --profile --observe -- python worker.py"
+    maps = host.run(f". /opt/venv/bin/activate; {line}")
     assert len(set(re.findall(r"\S+/libmuster\.so", maps))) == 1
     assert not re.search("grpc|protobuf|absl|-muster.so.3", maps)
     asked = "import muster; print(muster.Client().timings()['timings'][0]['count'])"

@@ -50,6 +50,6 @@ def test_a_block_runs_as_it_is_shown(job, commands):
 
 def test_the_other_blocks_are_what_ci_itself_runs():
     ci = (ROOT / ".ci" / "run").read_text()
-    lines = [line for _, block in BLOCKS if block.startswith("make ") for line in block.splitlines()]
+    lines = "".join(block for _, block in BLOCKS if block.startswith("make ")).splitlines()
     assert len(lines) == 4
     assert [line for line in lines if line.partition("#")[0].strip() not in ci] == []

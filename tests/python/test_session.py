@@ -309,3 +309,10 @@ def test_the_package_ships_its_types_and_they_name_all_that_the_extension_has(jo
     assert {name for name in vars(muster._core) if name[0] != "_"} == declared
     assert all(getattr(muster, name) for name in muster.__all__)
     assert job.run("muster --version").stdout.split() == ["muster", muster.__version__]
+
+
+def test_a_cpu_group_is_refused_where_pytorchs_gloo_is_global(job):
+    script = "import torch, muster; muster.init(); muster.aggregate_loss(torch.ones(()), 1, 'dp')"
+    line = f"muster run -n 2 -- {sys.executable} -c"
+    failed = job.run(line, script, status=1, env={"TORCH_USE_RTLD_GLOBAL": "1"})
+    assert "libtorch_cpu.so hides it" in failed.stderr

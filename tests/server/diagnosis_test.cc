@@ -1,4 +1,5 @@
 #include "control/convert.h"
+#include "control/describe.h"
 #include "control/issued_op.h"
 #include "server/diagnosis/lateness.h"
 #include "tests/server/test_cluster.h"

@@ -3,6 +3,7 @@
 #include <csignal>
 
 #include "common/errors.h"
+#include "control/describe.h"
 #include "control/job_folder.h"
 
 namespace muster::agent {

@@ -3,6 +3,7 @@
 #include <sys/wait.h>
 
 #include "common/errors.h"
+#include "control/describe.h"
 #include "control/gpus.h"
 #include "control/options.h"
 #include "control/process.h"

@@ -10,6 +10,7 @@
 
 #include "common/text.h"
 #include "control/convert.h"
+#include "control/pipe.h"
 
 namespace muster::agent {
 namespace {
@@ -61,15 +62,12 @@ void KillHeirsOf(const std::string& agent_id) {
 }  // namespace
 
 absl::StatusOr<Janitor> Janitor::Start(const std::string& agent_id, const fs::path& directory) {
-  int ends[2];
-  if (pipe2(ends, O_CLOEXEC) != 0) return ErrnoError("cannot make a pipe");
-  const UniqueFd reader(ends[0]);
-  UniqueFd writer(ends[1]);
+  MUSTER_ASSIGN_OR_RETURN(Pipe lifeline, Pipe::Open());
   const pid_t pid = fork();
   if (pid < 0) return ErrnoError("cannot start the janitor");
-  if (pid > 0) return Janitor(agent_id, pid, std::move(writer));
-  writer = {};
-  Serve(reader, agent_id, directory);
+  if (pid > 0) return Janitor(agent_id, pid, std::move(lifeline.writer));
+  lifeline.writer = {};
+  Serve(lifeline.reader, agent_id, directory);
 }
 
 Janitor::~Janitor() {

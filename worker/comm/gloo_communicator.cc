@@ -1,5 +1,7 @@
 // Gloo's own collectives cannot be interrupted, and a survivor must not sit out a ten-minute
 // timeout. So the collectives here are built on its sends and receives, which can be.
+#include <dlfcn.h>
+
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
@@ -54,6 +56,17 @@ void IgnoreBrokenPipes() {
   }
 }
 
+// PyTorch has a Gloo of its own, with the same names and other layouts. Python keeps it private.
+// Where it is global, this file's calls are bound to it, and the first would crash.
+Status CheckGlooIsOurs() {
+  Dl_info owner = {};
+  dladdr(reinterpret_cast<void*>(&gloo::transport::tcp::CreateDevice), &owner);
+  const std::string_view file = owner.dli_fname != nullptr ? owner.dli_fname : "";
+  if (!file.substr(file.rfind('/') + 1).starts_with("libtorch")) return {};
+  return FailedPrecondition("a group on CPUs needs Muster's own Gloo, but the one in ", file,
+                            " hides it; use GPUs, or load PyTorch without RTLD_GLOBAL");
+}
+
 // Gloo's I/O thread spins on a connection whose lock is taken. With fewer cores than threads it
 // tends to preempt the lock's holder, and then spins for a whole time slice. A batch thread
 // preempts nobody when it wakes, and Gloo's inherits that policy from the thread that makes the
@@ -72,6 +85,7 @@ class GlooCommunicator final : public Communicator {
   explicit GlooCommunicator(Membership membership) : membership_(std::move(membership)) {}
 
   Status Connect(Store& store) override {
+    if (const Status usable = CheckGlooIsOurs(); !usable.ok()) return Abort(usable);
     IgnoreBrokenPipes();
     gloo::transport::tcp::attr where;
     where.hostname = membership_.address;

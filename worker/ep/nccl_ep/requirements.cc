@@ -4,8 +4,8 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
+#include "common/text.h"
 #include "kernels/cuda/cuda_status.h"
 #include "worker/ep/engine.h"
 
@@ -71,11 +71,6 @@ Status CheckGpu() {
   if (major >= 9) return {};
   return FailedPrecondition("it needs compute capability 9.0 (Hopper) or later, but GPU ", device,
                             " has ", major, ".x");
-}
-
-std::string Variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
 }
 
 // The first of these variables that is set, with its suffix. Empty if none is.

@@ -1,0 +1,56 @@
+#include "control/describe.h"
+
+#include <absl/strings/str_join.h>
+
+#include "common/text.h"
+#include "control/convert.h"
+
+namespace muster {
+
+std::string DescribeSelection(const v1::Selection& selection) {
+  if (!selection.enabled()) return "off";
+  const std::string unlisted = selection.only_listed() ? "calls that ask for it" : "all ops";
+  std::string text =
+      StrCat("on, for ", selection.ops().empty() ? unlisted : absl::StrJoin(selection.ops(), ", "));
+  if (!selection.where().empty()) text += StrCat(", where ", selection.where());
+  if (selection.steps() > 0) text += StrCat(", for ", Plural(selection.steps(), "step"));
+  if (const absl::Duration window = FromProto(selection.duration());
+      window > absl::ZeroDuration()) {
+    text += StrCat(", for ", window);
+  }
+  if (selection.every() > 1) text += StrCat(", one step in ", selection.every());
+  if (selection.nvtx()) text += ", with NVTX ranges";
+  if (selection.cuda_profiler()) text += ", with the CUDA profiler";
+  return text;
+}
+
+std::string DescribeRank(const Layout& layout, int rank, std::string_view host, int pid) {
+  std::string text = StrCat("rank ", rank, " (host ", host);
+  if (pid != 0) text += StrCat(", pid ", pid);
+  text += ",";
+  for (const Axis axis : {Axis::kTp, Axis::kCp, Axis::kDp, Axis::kPp, Axis::kEp}) {
+    text += StrCat(" ", NameOf(axis), "=", layout.Coordinate(rank, axis));
+  }
+  return text + ")";
+}
+
+std::string DescribeDeath(const Layout& layout, int rank, std::string_view host,
+                          const v1::WorkerStatus& worker) {
+  return StrCat(DescribeRank(layout, rank, host, worker.pid()), " ", worker.ending());
+}
+
+std::string FormatRanks(const google::protobuf::RepeatedField<int>& ranks) {
+  return FormatRanks(absl::MakeConstSpan(ranks));
+}
+
+std::string DescribeRanks(absl::Span<const int> ranks) {
+  return StrCat(ranks.size() == 1 ? "rank " : "ranks ", FormatRanks(ranks));
+}
+
+std::string DescribeWait(const v1::Wait& wait) {
+  return StrCat(DescribeRanks(wait.ranks()), " for ", FormatRanks(wait.waiting_for()), ", in ",
+                wait.op().empty() ? "op" : wait.op(), " #", wait.sequence(), " of group ",
+                wait.group());
+}
+
+}  // namespace muster

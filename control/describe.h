@@ -1,0 +1,25 @@
+// The phrases that the daemon, the agent and the CLI share.
+#pragma once
+
+#include <absl/types/span.h>
+
+#include "common/layout.h"
+#include "muster/v1/agent.pb.h"
+#include "muster/v1/job.pb.h"
+
+namespace muster {
+
+std::string FormatRanks(const google::protobuf::RepeatedField<int>& ranks);
+// "rank 3", or "ranks 0-3, 8".
+std::string DescribeRanks(absl::Span<const int> ranks);
+// "off", or "on, for all_reduce, where pp=1".
+std::string DescribeSelection(const v1::Selection& selection);
+// "ranks 0-2 for 3, in all_reduce #12 of group dp".
+std::string DescribeWait(const v1::Wait& wait);
+// "rank 3 (host n2, tp=1 cp=0 dp=1 pp=0 ep=1)".
+std::string DescribeRank(const Layout& layout, int rank, std::string_view host, int pid = 0);
+// "rank 3 (host n2, pid 4711, tp=1 cp=0 dp=1 pp=0 ep=1) was killed by SIGKILL".
+std::string DescribeDeath(const Layout& layout, int rank, std::string_view host,
+                          const v1::WorkerStatus& worker);
+
+}  // namespace muster
