@@ -25,7 +25,7 @@ def without_muster(script, directory):
     def run(rank):
         os.chdir(directory)
         os.environ.update(ENV)
-        be_rank(rank, 2, port, script)
+        be_rank(rank, 2, port, script, [])
 
     directory.mkdir()
     port = free_port()

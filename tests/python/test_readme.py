@@ -41,6 +41,9 @@ def test_a_block_runs_as_it_is_shown(job, commands):
             job.start("bash -c", f"exec {line.removesuffix('&')}")
             wait_for((job.folder / "connect.json").exists)
             continue
+        # A person takes longer to type than the job takes to get this far.
+        if line.startswith("muster profile"):
+            job.wait_for_step(job.ask("status")["step"] + 3)
         if line == "muster why":
             wait_for(lambda: job.ask("why")["verdict"] == "absent")
         output = job.run("bash -c", line).stdout

@@ -13,6 +13,8 @@ from harness import wait_for
 from megatron.core import parallel_state
 from ranks import run_ranks
 
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It takes a minute to compile.
+
 # Without PyTorch, which must not even be importable.
 GETTERS = """
     import sys

@@ -29,6 +29,7 @@ def run_megatron():
 def run_deepspeed():
     import deepspeed
 
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It takes a minute to compile.
     deepspeed.init_distributed("gloo")
     layers = [torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)]
     model = deepspeed.PipelineModule(layers, num_stages=2, loss_fn=torch.nn.functional.mse_loss)

@@ -11,6 +11,7 @@ config = {
     "zero_allow_untested_optimizer": True,
     "comms_logger": {"enabled": True},
 }
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It takes a minute to compile.
 deepspeed.init_distributed("gloo")
 model = witness.new_model()
 optimizer = torch.optim.Adam([{"params": model[i].parameters()} for i in (0, 2)])
