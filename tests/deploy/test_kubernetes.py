@@ -128,6 +128,7 @@ def kubelet(user, network, tmp_path):
     image = {
         "/opt/muster": release.unpack(tmp_path / "muster"),
         "/workspace/train.py": tmp_path / "train.py",
+        str(ROOT / "python"): ROOT / "python",  # This Python's editable install points there.
     } | {prefix: prefix for prefix in (sys.prefix, sys.base_prefix) if prefix != "/usr"}
     path = f"/opt/muster/bin:{sys.prefix}/bin:/usr/bin"
     kubelet = Kubelet(user.plane, user.namespace, network, image, path)
