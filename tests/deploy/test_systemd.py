@@ -24,11 +24,10 @@ mount -t tmpfs sys sys
 mkdir -p sys/fs/cgroup
 mount -t cgroup2 cgroup2 sys/fs/cgroup
 mount -t tmpfs -o mode=755 run run
+mount --make-shared run # As after a boot. Credentials reach a unit through it.
 chmod 1777 tmp var/tmp
 echo muster:x:900:900::/:/usr/sbin/nologin >>etc/passwd
 echo muster:x:900: >>etc/group
-mkdir -p etc/systemd
-printf '[Manager]\\nDefaultStandardOutput=append:/run/output\\n' >etc/systemd/system.conf
 """
 
 
@@ -67,6 +66,8 @@ def boot(tmp_path, network, cgroup):
         shutil.copytree(UNITS, units)
         for target in ("basic", "default", "network-online", "sysinit"):
             (units / f"{target}.target").write_text("[Unit]\nDefaultDependencies=no\n")
+        (units / "service.d").mkdir()  # There is no journal.
+        (units / "service.d/output.conf").write_text("[Service]\nStandardOutput=append:/run/output")
         settings.mkdir(mode=0o700)
         for file in (UNITS / "job.env", *(tmp_path / "credentials").glob(credentials)):
             shutil.copy(file, settings)
