@@ -28,9 +28,9 @@ std::vector<std::string> ChoicesOf(const CLI::Option& flag) {
 
 // Null unless `word` is a flag that takes a value.
 const CLI::Option* AwaitingValue(const CLI::App& command, const std::string& word) {
+  if (!word.starts_with('-')) return nullptr;
   for (const CLI::Option* flag : FlagsOf(command)) {
-    if (word.starts_with('-') && flag->check_name(word) && flag->get_expected_max() > 0)
-      return flag;
+    if (flag->check_name(word) && flag->get_expected_max() > 0) return flag;
   }
   return nullptr;
 }

@@ -31,7 +31,7 @@ absl::Status Coordinator::OnMessage(AgentChannel& channel, AgentId& agent,
     // The agent would wait for the folder's next job.
     if (mode_ == Mode::kStaying && absl::IsUnavailable(admitted) && job_->lifecycle().is_ending()) {
       return absl::FailedPreconditionError(
-          "the daemon's job has ended; start it on an empty job folder, or with --fresh");
+          "the daemon's job has ended; the next needs another job folder");
     }
     MUSTER_RETURN_IF_ERROR(admitted);
     agent = {message.hello().agent_id()};

@@ -23,6 +23,7 @@ int main(int argc, char** argv) {
       ->excludes("--world", "--max-restarts");
   CLI::Option* stay = app.add_flag(
       "--stay", stays, "Go on answering when the job has ended, and never begin a second");
+  stay->excludes("--fresh");
   app.add_flag("--read-only", read_only,
                "Answer from the folder's record, and print the connect.json to use")
       ->excludes(stay);

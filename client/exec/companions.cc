@@ -242,7 +242,7 @@ std::optional<int> Companions::Dismiss(Process& process, absl::Time& deadline, b
     next_look = absl::Now() + kLingerAfterSuccess / 2;
     if (status.ok() && status->num_running() > 0) deadline = absl::Now() + kLingerAfterSuccess;
   }
-  process.Signal(SIGTERM);
+  process.Signal(SIGINT);  // Under Slurm, the daemon would take its time over SIGTERM.
   return process.WaitFor(absl::Seconds(1));
 }
 

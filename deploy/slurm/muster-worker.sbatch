@@ -19,8 +19,9 @@ set -eu
 workers=${SLURM_GPUS_ON_NODE:-${SLURM_CPUS_PER_TASK:-1}}
 
 # exec: signals for this script reach srun, which stays while the workers save.
+# --cpus-per-task: in Slurm 22.05 and 23, srun does not inherit it.
 # --wait: agents end together, so if one goes early, the others would wait for it in vain.
 # --fresh: a requeued job sets its last run's record aside, even if that is unfinished.
-exec srun --wait=60 \
+exec srun --wait=60 --cpus-per-task "${SLURM_CPUS_PER_TASK:-1}" \
   muster run --world $((SLURM_JOB_NUM_NODES * workers)) --nproc "$workers" \
   ${SLURM_GPUS_ON_NODE:+--device cuda} --listen 0.0.0.0:0 --fresh "$@"

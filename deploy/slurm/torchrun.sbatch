@@ -23,8 +23,9 @@ export PET_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2
 export PET_SHUTDOWN_TIMEOUT=${PET_SHUTDOWN_TIMEOUT:-600}
 
 # exec: signals for this script reach srun, which stays while the ranks save.
+# --cpus-per-task: in Slurm 22.05 and 23, srun does not inherit it.
 # --listen: a login node can then reach a job of one node too.
-exec srun --kill-on-bad-exit \
+exec srun --kill-on-bad-exit --cpus-per-task "${SLURM_CPUS_PER_TASK:-1}" \
   muster exec --listen 0.0.0.0:0 -- \
   torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "$ranks" \
   --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" \

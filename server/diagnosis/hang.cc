@@ -61,8 +61,8 @@ class HangFinder {
   // whose members are yet to is no less the cause.
   const Seat* AwaitedSeat(int rank) const {
     const auto seats = graph_.SeatsOf(rank);
-    if (std::ranges::none_of(seats, [&](const Seat* seat) { return IsAwaited(*seat); }))
-      return nullptr;
+    const auto is_awaited = [&](const Seat* seat) { return IsAwaited(*seat); };
+    if (std::ranges::none_of(seats, is_awaited)) return nullptr;
     const Seat* first = nullptr;
     for (const Seat* seat : seats) {
       const bool is_owed = is_still_[rank] ? graph_.IsBehind(*seat) : IsAwaited(*seat);

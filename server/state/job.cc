@@ -101,8 +101,9 @@ absl::Status Job::OnHello(const v1::Hello& hello, absl::Time now) {
       for (const std::string& warning : roster_.warnings()) Alert(warning);
     }
   }
-  if (hello.version() != Version())
+  if (hello.version() != Version()) {
     Warn(StrCat(ReleaseOf(hello), " has joined musterd ", Version()));
+  }
   needs_directive_.insert(agent);
   urgent_ = true;
   return absl::OkStatus();
@@ -298,6 +299,9 @@ void Job::NoticeFailure(const Host& host, absl::Time now) {
   const bool is_first =
       lifecycle_.record().order() == v1::ORDER_RUN && lifecycle_.current_failure().empty();
   if (!is_first && !is_truer_cause) return;
+  for (const auto& [name, other] : roster_.hosts()) {
+    if (other.report().hands_over()) return lifecycle_.RestartForNewAgent(other);
+  }
 
   v1::Failure failure;
   failure.set_rank(host.RankAt(static_cast<int>(dead - workers.begin())));

@@ -53,7 +53,9 @@ void Lifecycle::RestartForNewAgent(const Host& host) {
   if (record_.order() != v1::ORDER_RUN) return;
   v1::Failure& failure = *record_.mutable_failure() = {};
   failure.set_host(host.name());
-  failure.set_message(StrCat("the agent of host ", host.name(), " was lost and replaced"));
+  const bool has_left = host.report().hands_over();
+  failure.set_message(StrCat("the agent of host ", host.name(),
+                             has_left ? " left on a signal" : " was lost and replaced"));
   Move(v1::JOB_STATE_RESTARTING, v1::ORDER_HALT);
 }
 

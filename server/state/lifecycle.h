@@ -28,8 +28,8 @@ class Lifecycle {
 
   // Each of these three has no effect on a job that is past it.
   void Fail(v1::Failure failure, bool may_restart);
-  // Restarts without counting against max_restarts, since somebody started the new agent on
-  // purpose.
+  // Restarts without counting against max_restarts, since somebody has ended the host's agent or
+  // started its new one on purpose.
   void RestartForNewAgent(const Host& host);
   void Stop();
 

@@ -202,13 +202,16 @@ absl::Status Roster::CheckNewcomer(const v1::HostInfo& info, const Host* namesak
   std::set<std::string> own_gpus;
   for (const v1::Device& device : info.devices()) {
     if (device.gpu_uuid().empty()) continue;
-    const auto owner = by_gpu_uuid_.find(device.gpu_uuid());
-    const bool taken = owner != by_gpu_uuid_.end() && owner->second != namesake;
-    if (taken || !own_gpus.insert(device.gpu_uuid()).second) {
-      return absl::AlreadyExistsError(StrCat(who, " offers ", device.gpu_uuid(), ", which host ",
-                                             taken ? owner->second->name() : info.name(),
-                                             " has offered already"));
-    }
+    const auto found = by_gpu_uuid_.find(device.gpu_uuid());
+    // A scheduler may give a lost host's GPUs to another host's successor.
+    const bool is_free = found == by_gpu_uuid_.end() || found->second == namesake ||
+                         (!found->second->connected && IsLost(*found->second, now));
+    if (is_free && own_gpus.insert(device.gpu_uuid()).second) continue;
+    const std::string clash =
+        StrCat(who, " offers ", device.gpu_uuid(), ", which host ",
+               is_free ? info.name() : found->second->name(), " has offered already");
+    return is_free || found->second->connected ? absl::AlreadyExistsError(clash)
+                                               : absl::UnavailableError(clash);
   }
   return absl::OkStatus();
 }
@@ -231,7 +234,9 @@ bool Roster::Record(const AgentId& agent, const v1::Report& report, absl::Time n
   v1::Report state;
   state.set_generation(report.generation());
   *state.mutable_workers() = report.workers();
-  state.set_idle(report.idle());
+  // Its ranks have neither finished nor can they start again, until there is a successor.
+  state.set_idle(report.idle() && !report.hands_over());
+  state.set_hands_over(report.hands_over());
   state.set_leaving(report.leaving());
   if (report.has_launcher()) *state.mutable_launcher() = report.launcher();
   const bool new_batch = report.batch().sequence() > host.saved.last_batch();
@@ -346,7 +351,8 @@ Host& Roster::Insert(record::Host saved, absl::Time now) {
 void Roster::Remove(const Host& host) {
   num_joined_ -= host.num_workers();
   for (const v1::Device& device : host.saved.info().devices()) {
-    by_gpu_uuid_.erase(device.gpu_uuid());
+    const auto owner = by_gpu_uuid_.find(device.gpu_uuid());
+    if (owner != by_gpu_uuid_.end() && owner->second == &host) by_gpu_uuid_.erase(owner);
   }
   by_agent_.erase(host.agent());
   hosts_.erase(hosts_.find(host.name()));

@@ -27,6 +27,7 @@ def test_kubeflows_variable_is_the_default_number_of_workers(job):
 
 
 def test_a_daemon_that_stays_never_begins_a_second_job(job):
+    assert "excludes" in job.run("musterd --world 1 --stay --fresh", status=2).stderr
     first = job.start("musterd --world 1 --stay")
     job.run("muster-worker -- false", status=1)
     assert job.ask("why")["culprits"] == [0]
@@ -39,15 +40,29 @@ def test_a_daemon_that_stays_never_begins_a_second_job(job):
     assert (status["state"], status["daemon_running"]) == ("failed", True)
 
 
-def test_a_replaceable_agent_leaves_the_job_unfinished(job):
+def test_a_replaceable_agent_that_leaves_is_blamed_and_uses_up_no_restart(job):
+    _, (_, leaver) = job.start_cluster("--ep 2", per_host=1, agent=["--replaceable"])
+    job.wait_for_step(3)
+    leaver.terminate()
+    assert leaver.finish() == 128 + signal.SIGTERM
+    assert "waits for a new agent" in leaver.output
+    wait_for(lambda: job.ask("status")["state"] == "restarting")
+    assert job.ask("status")["failure"]["message"] == "the agent of host n2 left on a signal"
+    job.start("muster-worker --host n2 --nproc 1")
+    wait_for(lambda: job.ask("status")["generation"] == 2)
+    job.wait_for_step(3)
+
+
+def test_workers_that_exit_with_0_for_a_successor_do_not_finish_the_job(job):
     job.start("musterd --world 1")
     script = "trap 'exit 0' TERM; echo training; while :; do sleep 0.05; done"
     agent = job.start("muster-worker --replaceable -- sh -c", script)
     wait_for(lambda: "training" in agent.output)
     agent.terminate()
     assert agent.finish() == 128 + signal.SIGTERM
-    assert "waits for a new agent" in agent.output
-    wait_for(lambda: job.states() == ["unreachable"])
+    job.run("muster-worker -- true")
+    status = job.ask("status")
+    assert (status["state"], status["generation"]) == ("finished", 2)
 
 
 def test_exec_with_only_the_agents_role_joins_a_daemon_elsewhere(job):

@@ -42,6 +42,30 @@ TEST(Joining, NobodyStartsUntilAllHaveJoinedAndOneThatLeavesFreesItsPlace) {
   EXPECT_EQ(cluster.Status().state(), v1::JOB_STATE_WAITING);
 }
 
+TEST(Joining, SuccessorsMayHaveEachOthersGpusOnceTheirOwnersAreLost) {
+  const auto successor = [](const std::string& host, const std::string& uuid) {
+    v1::Hello hello = WithGpu(HelloFrom(host, 1), uuid);
+    hello.set_agent_id(host + uuid);
+    return hello;
+  };
+  TestCluster cluster({.world = 2});
+  Must(cluster.Join(WithGpu(HelloFrom("a", 1), "GPU-1")));
+  Must(cluster.Join(WithGpu(HelloFrom("b", 1), "GPU-2")));
+  cluster.job->OnDisconnect({"a"});
+  cluster.Advance(absl::Seconds(10));
+  EXPECT_TRUE(absl::IsAlreadyExists(cluster.Join(successor("a", "GPU-2"))));
+  Must(cluster.Send("b", cluster.ReportOf("b")));
+  cluster.job->OnDisconnect({"b"});
+  EXPECT_TRUE(absl::IsUnavailable(cluster.Join(successor("a", "GPU-2"))));
+  cluster.Advance(absl::Seconds(10));
+  Must(cluster.Join(successor("a", "GPU-2")));
+  Must(cluster.Join(successor("b", "GPU-1")));
+
+  cluster.job->OnDisconnect({"bGPU-1"});
+  cluster.Advance(absl::Seconds(10));
+  EXPECT_THAT(ErrorOf(cluster.Join(successor("b", "GPU-2"))), Mentions("GPU-2", "host a"));
+}
+
 TEST(Joining, ARefusalNamesItsCauseAndChangesNothing) {
   TestCluster cluster({.world = 3});
   Must(cluster.Join(WithGpu(HelloFrom("a", 1), "GPU-1")));

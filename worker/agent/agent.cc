@@ -96,15 +96,13 @@ class LaunchingAgent final : public AgentLoop {
 
   void FillIn(v1::Report& report, bool with_timings) override {
     if (crew_ != nullptr) crew_->AddStatuses(report, with_timings);
-    report.set_leaving(leaving_on_ != 0);
+    report.set_leaving(leaving_on_ != 0 && !hands_over_);
+    report.set_hands_over(hands_over_);
   }
 
   bool are_workers_gone() const override {
     return crew_ != nullptr ? crew_->is_gone() : is_halted();
   }
-
-  // Workers that end on the signal have neither failed nor finished, whatever their exit status.
-  bool is_silent() const override { return hands_over_; }
 
   std::optional<Outcome> Verdict() override {
     std::optional<absl::Status> status = FinalStatus();
@@ -118,15 +116,15 @@ class LaunchingAgent final : public AgentLoop {
     if (leaving_on_ != 0 && !has_ranks()) {
       return absl::CancelledError("interrupted before the job began");
     }
+
+    const bool out_of_time = leaving_on_ != 0 ? idle_time() >= kLeavingPatience
+                                              : !link_error().ok() && idle_time() >= timeout();
+    if (!out_of_time && !is_refused()) return std::nullopt;
     if (hands_over_) {
       return absl::CancelledError(StrCat("exiting on ", SignalName(leaving_on_),
                                          "; the job waits for a new agent of host ",
                                          setup_.host.name()));
     }
-
-    const bool out_of_time = leaving_on_ != 0 ? idle_time() >= kLeavingPatience
-                                              : !link_error().ok() && idle_time() >= timeout();
-    if (!out_of_time && !is_refused()) return std::nullopt;
     if (!has_ranks()) return is_refused() ? link_error() : NoDaemon();
     if (!is_connected()) LogWarning("exiting without the daemon, which may lack the last reports");
     const bool told = !directive().failure().empty() || crew_ == nullptr;

@@ -90,7 +90,6 @@ void AgentLoop::Report() {
     *message.mutable_store_request() = std::move(request);
     link_.Send(std::move(message));
   }
-  if (is_silent()) return;
   const auto fill = [this](v1::Report& report, bool with_timings) { FillIn(report, with_timings); };
   if (std::optional<v1::Report> report =
           reporter_.Next(now_, directive_, are_workers_gone(), fill)) {

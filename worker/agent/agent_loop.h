@@ -35,8 +35,6 @@ class AgentLoop : protected Reception {
   // `with_timings` is as for WorkerPage::AddTo.
   virtual void FillIn(v1::Report& report, bool with_timings) = 0;
   virtual bool are_workers_gone() const = 0;
-  // Whether the daemon is to hear no more reports.
-  virtual bool is_silent() const { return false; }
   // How the agent ends, once it is time.
   virtual std::optional<Outcome> Verdict() = 0;
 
