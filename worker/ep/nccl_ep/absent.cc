@@ -4,8 +4,8 @@
 namespace muster::internal {
 
 Status CheckNcclEp(const Operation& /*op*/, const ExpertParallelOptions& /*options*/) {
-  return FailedPrecondition("this libmuster was built without engine nccl_ep, which needs CUDA ",
-                            "and the header nccl_ep.h from the nccl-extensions package");
+  return FailedPrecondition("cannot use engine nccl_ep: this libmuster was built without it. ",
+                            "It needs CUDA, and nccl_ep.h from the nccl-extensions package");
 }
 
 Result<std::unique_ptr<RowEngine>> NewNcclEpEngine(const Operation& op,
