@@ -171,7 +171,9 @@ class HangFinder {
       if (!std::ranges::all_of(roots, held_up)) std::erase_if(roots, held_up);
     }
     if (std::optional<Hang> stuck = StuckTogether(roots)) return stuck;
-    return HangAt(v1::VERDICT_ABSENT, std::move(roots));
+    // One that has left an op out comes to wait a moment later than those who wait for it.
+    const bool have_skipped = std::ranges::all_of(roots, [&](int rank) { return IsWaiting(rank); });
+    return HangAt(have_skipped ? v1::VERDICT_MISMATCH : v1::VERDICT_ABSENT, std::move(roots));
   }
 
   // The op that a rank has issued last, unless it has finished a step since.

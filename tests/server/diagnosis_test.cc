@@ -211,6 +211,14 @@ TEST_F(Hangs, ARankThatSkipsAnOpAndWaitsInTheNextIsNamed) {
   EXPECT_EQ(Verdict(), "mismatch 3 tp#11");
 }
 
+TEST_F(Hangs, ARankThatSkipsAnOpIsNoAbsenteeBeforeItIsOverdueItself) {
+  Issue({2}, "tp");
+  ranks_[3].status.set_step(12);
+  Issue({3}, "dp");
+  ranks_[3].status.set_idle_ms(1900);
+  EXPECT_EQ(Verdict(), "mismatch 3 tp#11");
+}
+
 // Rank 2's GPU waits for rank 3, but its host has queued the dp op too. Rank 0's host waits for
 // that.
 TEST_F(Hangs, AHostThatRunsAheadOfItsGpuGetsNoOtherBlamed) {
