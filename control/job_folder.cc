@@ -64,6 +64,10 @@ bool JobFolder::has_database() const {
 
 absl::StatusOr<ConnectInfo> JobFolder::ReadConnectInfo(Role role) const {
   const fs::path& folder = credentials_.empty() ? path_ : credentials_;
+  // A daemon writes the operator's file last, and an operator must not settle for an earlier one.
+  if (credentials_.empty() && access(connect_file().c_str(), F_OK) != 0 && IsLocked()) {
+    return ConnectInfo::Read(connect_file());
+  }
   for (const Role tried : {Role::kOperator, role, Role::kAgent}) {
     const fs::path file = folder / FileNameOf(tried);
     if (access(file.c_str(), R_OK) == 0) return ConnectInfo::Read(file);

@@ -6,7 +6,7 @@ import shutil
 import socket
 
 import pytest
-from harness import free_port
+from harness import free_port, wait_for
 
 
 def only(job, role, source=None):
@@ -125,3 +125,10 @@ def test_a_certificate_of_ones_own_is_used_and_verified(job, issue, host, name):
         (job.directory / "copy" / "connect.json").write_text(json.dumps(info | change))
         job.run("muster status --job copy", status=1)
     job.ask("stop")
+
+
+def test_an_operator_takes_no_lesser_role_from_a_daemon_that_is_starting(job):
+    job.start("musterd --world 1")
+    wait_for((job.folder / "connect.json").exists)
+    (job.folder / "connect.json").unlink()
+    assert "no daemon and no job" in job.run("muster stop", status=1).stderr
