@@ -219,10 +219,13 @@ def test_a_checkpoint_signal_reaches_every_rank(job, start_slurm, launch, tracki
     follow(job, job_id)
     wait_for_training(job)
     slurm.run(f"scancel --signal USR1 {flags} {job_id}")
-    state, _ = slurm.wait_for_end(job_id)
+    ending = slurm.wait_for_end(job_id)
     assert_saved(slurm, job_id, "SIGUSR1")
-    # torchrun fails after any signal, however its ranks end. Slurm then ends the other.
-    assert state == ("FAILED" if launch == LAUNCHES["torchrun"] else "COMPLETED")
+    if launch == LAUNCHES["torchrun"]:
+        # It fails after any signal, and Slurm's SIGTERM may then reach the other node's first.
+        assert ending in (("FAILED", "1:0"), ("FAILED", "143:0"))
+    else:
+        assert ending == ("COMPLETED", "0:0")
     assert slurm.strays() == set()
 
 
