@@ -64,6 +64,7 @@ class Process {
 
 // "exited with status 3", or "was killed by SIGKILL".
 std::string DescribeEnding(int wait_status);
+inline constexpr char kUnknownEnding[] = "ended, and only its launcher knows how";
 std::string SignalName(int signal);
 // The status as a shell would give it.
 int ExitCodeOf(int wait_status);

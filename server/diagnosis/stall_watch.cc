@@ -61,8 +61,8 @@ void StallWatch::MarkPassed() {
 
 void StallWatch::OnReport(const Host& host, const Roster& roster) {
   const auto is_idle = [&](const v1::WorkerStatus& worker) {
-    // Early, so that the lanes are here when the patience is over.
-    return worker.ending().empty() &&
+    // Early, so that the lanes are here when the patience is over, or the first peer fails.
+    return !worker.ending().empty() ||
            absl::Milliseconds(worker.idle_ms()) >= PatienceFor(worker, roster, stall_after()) / 2;
   };
   if (std::ranges::any_of(host.report().workers(), is_idle)) {

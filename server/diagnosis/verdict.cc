@@ -64,6 +64,29 @@ std::string OpOf(const v1::Diagnosis& diagnosis) {
                 " of group ", diagnosis.group());
 }
 
+// It has ended, and is not known to have failed.
+bool HasLeft(const v1::WorkerStatus& worker) {
+  return worker.ending() == DescribeEnding(0) || worker.ending() == kUnknownEnding;
+}
+
+std::string LeftBefore(const v1::WorkerStatus& worker, const std::string& op) {
+  return StrCat(worker.ending() == DescribeEnding(0) ? "exited" : worker.ending() + ",",
+                " without entering ", op);
+}
+
+v1::Failure EarlyExitFrom(const WaitGraph::Seat& seat, const WaitGraph& graph,
+                          const Roster& roster) {
+  const std::optional<WaitGraph::Issue> owed = graph.NextFor(seat);
+  const std::string op = StrCat(owed ? NameOf(owed->op) : "op", " #", seat.sequence + 1,
+                                " of group ", graph.GroupOf(graph.LaneOf(seat)));
+  v1::Failure failure;
+  failure.set_rank(seat.rank);
+  failure.set_host(roster.HostOf(seat.rank)->name());
+  failure.set_message(StrCat(DescribeRank(roster.layout(), seat.rank, failure.host()), " ",
+                             LeftBefore(roster.WorkerOf(seat.rank), op)));
+  return failure;
+}
+
 std::string Seconds(absl::Duration duration) {
   return absl::FormatDuration(absl::Trunc(duration, absl::Milliseconds(100)));
 }
@@ -211,7 +234,7 @@ class Doctor {
     } else if (hang.verdict == v1::VERDICT_MISMATCH) {
       what = StrCat("left out ", OpOf(diagnosis_), ", and went on to wait in another");
     } else if (!roster_.WorkerOf(hang.roots[0]).ending().empty()) {
-      what = "exited without entering " + OpOf(diagnosis_);
+      what = LeftBefore(roster_.WorkerOf(hang.roots[0]), OpOf(diagnosis_));
     }
     Conclude(hang.verdict, StrCat(who, " ", what, Waiters()));
   }
@@ -256,22 +279,22 @@ absl::Duration PatienceFor(const v1::WorkerStatus& worker, const Roster& roster,
 
 std::optional<v1::Failure> FindEarlyExit(const Roster& roster, int dead_rank) {
   const WaitGraph graph(roster);
-  const std::string clean_exit = DescribeEnding(0);
-  for (const WaitGraph::Seat* waiter : graph.SeatsOf(dead_rank)) {
-    const WaitGraph::Lane& lane = graph.LaneOf(*waiter);
-    for (const WaitGraph::Seat* seat : graph.MembersOf(lane)) {
-      if (seat->sequence >= waiter->sequence ||
-          roster.WorkerOf(seat->rank).ending() != clean_exit) {
-        continue;
+  const auto own = graph.SeatsOf(dead_rank);
+  std::vector<const WaitGraph::Seat*> awaited(own.begin(), own.end());
+  std::vector<uint64_t> followed_to(graph.lanes().size());
+  for (size_t next = 0; next < awaited.size(); ++next) {
+    const WaitGraph::Seat& seat = *awaited[next];
+    if (graph.IsBehind(seat) && HasLeft(roster.WorkerOf(seat.rank))) {
+      return EarlyExitFrom(seat, graph, roster);
+    }
+    for (const WaitGraph::Seat* waiter : graph.SeatsOf(seat.rank)) {
+      if (waiter->sequence <= followed_to[waiter->lane]) continue;
+      const uint64_t followed = std::exchange(followed_to[waiter->lane], waiter->sequence);
+      for (const WaitGraph::Seat* member : graph.MembersOf(graph.LaneOf(*waiter))) {
+        if (member->sequence >= followed && member->sequence < waiter->sequence) {
+          awaited.push_back(member);
+        }
       }
-      const std::optional<WaitGraph::Issue> owed = graph.NextFor(*seat);
-      v1::Failure failure;
-      failure.set_rank(seat->rank);
-      failure.set_host(roster.HostOf(seat->rank)->name());
-      failure.set_message(StrCat(DescribeRank(roster.layout(), seat->rank, failure.host()),
-                                 " exited without entering ", owed ? NameOf(owed->op) : "op", " #",
-                                 seat->sequence + 1, " of group ", graph.GroupOf(lane)));
-      return failure;
     }
   }
   return std::nullopt;

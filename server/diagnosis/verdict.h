@@ -13,7 +13,8 @@ v1::Diagnosis Diagnose(const Lifecycle& lifecycle, const Roster& roster, absl::D
 absl::Duration PatienceFor(const v1::WorkerStatus& worker, const Roster& roster,
                            absl::Duration stall_after);
 
-// A rank that has exited with 0, and left `dead_rank` alone in an op.
+// A rank that has ended with 0, or in an unknown way, and left others alone in an op. It is
+// `dead_rank`, or one that `dead_rank` was waiting for, directly or through others.
 std::optional<v1::Failure> FindEarlyExit(const Roster& roster, int dead_rank);
 
 }  // namespace muster::server

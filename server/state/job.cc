@@ -319,8 +319,9 @@ void Job::NoticeFailure(const Host& host, absl::Time now) {
   }
   failure.set_message(message);
   if (const std::optional<v1::Failure> cause = FindEarlyExit(roster_, failure.rank())) {
+    const bool is_another = cause->rank() != failure.rank();
     failure = *cause;
-    failure.set_message(StrCat(cause->message(), ", and then ", message));
+    if (is_another) failure.set_message(StrCat(cause->message(), ", and then ", message));
   }
   if (is_truer_cause) {
     Alert("the cause was earlier: " + message);

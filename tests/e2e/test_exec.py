@@ -1,6 +1,7 @@
 """`muster exec` round launchers of C++ workers. tests/python has it round PyTorch's."""
 
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -91,6 +92,24 @@ def test_a_restart_is_a_new_generation_and_stop_ends_the_launcher(job):
     assert running.finish() == -signal.SIGTERM
     assert not any(map(is_alive, [launcher, *second]))
     assert not warnings_in(running.output)
+
+
+@pytest.mark.skipif(
+    tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (6, 15),
+    reason="before Linux 6.15, only its parent learns how a reaped process ended",
+)
+def test_the_failure_is_found_among_ranks_that_were_reaped_before_the_agent_looked(job):
+    running = job.start(f"muster exec -- {TRAIN}")
+    job.ask("status --wait")
+    agent, pids = children(running)["muster-worker"], job.pids()
+    os.kill(agent, signal.SIGSTOP)
+    os.kill(pids[1], signal.SIGKILL)
+    wait_for(lambda: not any(Path(f"/proc/{pids[rank]}").exists() for rank in (0, 1)))
+    os.kill(agent, signal.SIGCONT)
+    running.finish()
+    why = job.ask("why")
+    assert (why["verdict"], why["culprits"]) == ("dead", [1])
+    assert "SIGKILL" in why["message"]
 
 
 @pytest.mark.parametrize("victims", [["musterd"], ["muster-worker"], ["muster-worker", "musterd"]])

@@ -52,4 +52,4 @@ def test_a_rank_that_runs_out_of_data_is_named_and_not_the_peer_that_fails(job):
     launch.finish()
     why = job.ask("why")
     assert (why["verdict"], why["culprits"]) == ("dead", [1])
-    assert "exited without entering all_reduce" in why["message"]
+    assert "without entering all_reduce" in why["message"]

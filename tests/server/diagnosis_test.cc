@@ -1,6 +1,7 @@
 #include "control/convert.h"
 #include "control/describe.h"
 #include "control/issued_op.h"
+#include "control/process.h"
 #include "server/diagnosis/lateness.h"
 #include "tests/server/test_cluster.h"
 #include "worker/agent/evidence.h"
@@ -286,6 +287,39 @@ TEST_F(Hangs, ARankThatExitsEarlyIsTheCauseOfItsPeersFailure) {
   const v1::Diagnosis answer = Ask().diagnosis();
   EXPECT_THAT(answer.hosts(), ElementsAre("n3"));
   EXPECT_THAT(answer.message(), Mentions("without entering all_reduce #11", "and then rank 2"));
+}
+
+TEST_F(Hangs, ARankWhoseEndIsUnknownIsFoundFromAPeerThatWaitsOnlyThroughOthers) {
+  LoseRank3();
+  for (Rank& rank : ranks_) rank.status.set_idle_ms(0);
+  ranks_[3].status.set_ending(kUnknownEnding);
+  ranks_[3].status.set_phase(v1::WORKER_PHASE_FINISHED);
+  EXPECT_EQ(Verdict(), "healthy");
+  ranks_[4].status.set_ending("exited with status 1");
+  ranks_[4].status.set_phase(v1::WORKER_PHASE_DEAD);
+  const v1::Diagnosis answer = Ask().diagnosis();
+  EXPECT_THAT(answer.culprits(), ElementsAre(3));
+  EXPECT_THAT(answer.message(), Mentions("launcher knows how, without entering all_reduce #11 of "
+                                         "group tp, and then rank 4"));
+}
+
+TEST_F(Hangs, ADeadRankWhoseEndIsUnknownIsNamedWithTheOpThatItOwes) {
+  LoseRank3();
+  Ask();
+  ranks_[3].status.set_ending(kUnknownEnding);
+  ranks_[3].status.set_phase(v1::WORKER_PHASE_DEAD);
+  EXPECT_THAT(Ask().diagnosis().message(),
+              ::testing::EndsWith("knows how, without entering all_reduce #11 of group tp"));
+}
+
+TEST_F(Hangs, ARankThatHasExitedAndOwesNothingIsNoCause) {
+  Issue({2}, "tp");
+  ranks_[5].status.set_ending("exited with status 0");
+  ranks_[5].status.set_phase(v1::WORKER_PHASE_FINISHED);
+  Ask();
+  ranks_[2].status.set_ending("exited with status 1");
+  ranks_[2].status.set_phase(v1::WORKER_PHASE_DEAD);
+  EXPECT_THAT(Ask().diagnosis().culprits(), ElementsAre(2));
 }
 
 // Four ranks, in five equal steps. Each rank's clock is an hour from the next.

@@ -1,5 +1,6 @@
 #include "worker/agent/guest_process.h"
 
+#include <sys/ioctl.h>
 #include <sys/syscall.h>
 
 #include <csignal>
@@ -23,6 +24,19 @@ std::vector<std::string> StatOf(pid_t pid) {
   return fields;
 }
 
+// Asks with PIDFD_GET_INFO, which is newer than Debian 12's headers.
+std::optional<int> WaitStatusOfReaped(const UniqueFd& process) {
+  constexpr uint64_t kExitInfo = 1 << 3;
+  struct {
+    uint64_t mask = kExitInfo;
+    uint32_t ids[13] = {};
+    int32_t wait_status = 0;
+  } info;
+  const bool is_known =
+      ioctl(process.get(), _IOWR(0xFF, 11, info), &info) == 0 && (info.mask & kExitInfo) != 0;
+  return is_known ? std::optional(info.wait_status) : std::nullopt;
+}
+
 }  // namespace
 
 GuestProcess::GuestProcess(pid_t pid)
@@ -34,7 +48,9 @@ GuestProcess::GuestProcess(pid_t pid)
 std::optional<GuestProcess::Ending> GuestProcess::Poll() const {
   if (!is_visible()) return std::nullopt;
   const std::vector<std::string> stat = StatOf(pid_);
-  if (stat.empty() || stat[kStartTimeField] != start_time_) return Ending();
+  if (stat.empty() || stat[kStartTimeField] != start_time_) {
+    return Ending{WaitStatusOfReaped(handle_)};
+  }
   if (stat[kStateField] != "Z" && stat[kStateField] != "X") return std::nullopt;
   return Ending{stat.size() > kExitCodeField ? ParseInt(stat[kExitCodeField]) : std::nullopt};
 }

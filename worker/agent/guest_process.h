@@ -13,7 +13,7 @@ namespace muster::agent {
 class GuestProcess {
  public:
   struct Ending {
-    // As waitpid gives it. It can be read only until the parent has waited.
+    // As waitpid gives it. Before Linux 6.15, it can be read only until the parent has waited.
     std::optional<int> wait_status;
   };
 

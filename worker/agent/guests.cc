@@ -2,6 +2,8 @@
 
 #include <sys/wait.h>
 
+#include <csignal>
+
 #include "common/errors.h"
 #include "control/describe.h"
 #include "control/gpus.h"
@@ -9,6 +11,16 @@
 #include "control/process.h"
 
 namespace muster::agent {
+namespace {
+
+// Orders endings that are noticed together. A rank's peers exit with an error once it has gone, and
+// its launcher sends them SIGTERM.
+int SuspicionOf(int wait_status) {
+  if (!WIFSIGNALED(wait_status)) return wait_status == 0 ? 0 : 2;
+  return WTERMSIG(wait_status) == SIGTERM ? 1 : 3;
+}
+
+}  // namespace
 
 Result<int> Guests::Admit(int rank, int world, pid_t pid, Clock::time_point now) {
   if (rank >= world || world > kMaxWorldSize) {
@@ -60,8 +72,15 @@ void Guests::Direct(const v1::Directive& directive, const std::string& address) 
 
 bool Guests::Tend(Clock::time_point now) {
   bool eventful = false;
+  Guest* suspect = nullptr;
   for (auto& [rank, guest] : guests_) {
-    if (!guest.page.has_ended()) eventful |= Watch(guest, now);
+    if (guest.page.has_ended()) continue;
+    eventful |= Watch(guest, now);
+    if (guest.suspicion > (suspect != nullptr ? suspect->suspicion : 0)) suspect = &guest;
+  }
+  if (suspect != nullptr) {
+    BlameUnexplained();  // A launcher ends the others once one has failed.
+    Blame(suspect->page);
   }
   return eventful;
 }
@@ -84,14 +103,9 @@ bool Guests::Watch(Guest& guest, Clock::time_point now) {
 
   std::optional<int> status = ending ? ending->wait_status : std::nullopt;
   if (!status && exit_status != 0) status = W_EXITCODE((exit_status - 1) & 0xFF, 0);
-  guest.page.End(/*is_dead=*/false,
-                 status ? DescribeEnding(*status) : "ended, and only its launcher knows how",
-                 batcher_);
+  guest.page.End(/*is_dead=*/false, status ? DescribeEnding(*status) : kUnknownEnding, batcher_);
   if (!status && !first_unexplained_) first_unexplained_ = guest.page.rank();
-  if (status.value_or(0) != 0) {
-    BlameUnexplained();  // A launcher ends the others once one has failed.
-    Blame(guest.page);
-  }
+  guest.suspicion = SuspicionOf(status.value_or(0));
   return true;
 }
 

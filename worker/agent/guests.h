@@ -36,6 +36,7 @@ class Guests {
     GuestProcess process;
     v1::Device device;
     uint64_t device_version = 0;
+    int suspicion = 0;  // Above 0 once it has ended badly.
   };
 
   bool Watch(Guest& guest, Clock::time_point now);
