@@ -1,4 +1,5 @@
 find_package(gRPC CONFIG REQUIRED)
+find_package(OpenSSL REQUIRED)
 find_package(PkgConfig REQUIRED)
 find_package(SQLite3 REQUIRED)
 find_package(ZLIB REQUIRED)
@@ -20,7 +21,7 @@ target_link_libraries(muster_state PUBLIC muster_control absl::flat_hash_map
 muster_program(musterd coordinator.cc daemon.cc main.cc presence.cc rpc/access.cc
                rpc/agent_service.cc rpc/job_service.cc rpc/listener.cc rpc/rpc_server.cc)
 target_link_libraries(musterd PRIVATE muster_state muster_health_descriptor
-                      gRPC::grpc++_reflection)
+                      gRPC::grpc++_reflection OpenSSL::SSL)
 
 # --http. The page's files become string literals.
 set(page_files "")

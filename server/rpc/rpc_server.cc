@@ -7,6 +7,7 @@
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
+#include <openssl/ssl.h>
 
 #include "control/channel.h"
 #include "control/limits.h"
@@ -18,12 +19,23 @@ namespace muster::server {
 namespace {
 
 constexpr int kMaxCallsPerConnection = 128;
+constexpr int kTlsRecordBytes = 2048;  // Of what is sent. Each connection holds a buffer of it.
 constexpr int kHandshakeMs = 30'000;
 constexpr int kIdleConnectionMs = 300'000;  // With no call at all. An agent's stream is one.
+
+// OpenSSL keeps 33 kB of buffers for an idle connection unless it is told not to, and gRPC has no
+// setting for that. So it is told in the callback that OpenSSL makes for each new connection.
+void ReleaseIdleTlsBuffers() {
+  const auto on_new = [](void* connection, auto...) {
+    SSL_set_mode(static_cast<SSL*>(connection), SSL_MODE_RELEASE_BUFFERS);
+  };
+  SSL_get_ex_new_index(0, nullptr, on_new, nullptr, nullptr);
+}
 
 std::shared_ptr<grpc::ServerCredentials> CredentialsFor(const std::optional<Identity>& identity) {
   // Plain on the wire. Unlike insecure credentials, these can take a metadata processor.
   if (!identity) return grpc::experimental::LocalServerCredentials(LOCAL_TCP);
+  ReleaseIdleTlsBuffers();
   grpc::SslServerCredentialsOptions options;
   options.pem_key_cert_pairs.push_back({identity->private_key, identity->certificate});
   return grpc::SslServerCredentials(options);
@@ -57,6 +69,7 @@ class GrpcServer final : public RpcServer {
     builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxCallsPerConnection);
     builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kHandshakeMs);
     builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kIdleConnectionMs);
+    builder.AddChannelArgument(GRPC_ARG_TSI_MAX_FRAME_SIZE, kTlsRecordBytes);
     builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
