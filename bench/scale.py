@@ -1,5 +1,6 @@
-"""musterd under simulated agents, beside PyTorch's TCPStore. Usage: scale.py BUILD [AGENTS...]"""
+"""musterd under simulated agents, beside PyTorch's TCPStore."""
 
+import argparse
 import json
 import os
 import signal
@@ -16,13 +17,14 @@ PER_HOST = 8
 
 
 class SimulatedJob:
-    def __init__(self, build: Path, folder: Path, num_agents: int) -> None:
+    def __init__(self, build: Path, folder: Path, num_agents: int, tls: bool) -> None:
         self.build = build
         self.folder = folder
         self.world = num_agents * PER_HOST
-        layout = f"--world {self.world} --tp 8 --pp 8 --ep 8".split()
+        address = "127.0.0.2" if tls else "127.0.0.1"  # Only the latter is served in the clear.
+        flags = f"--world {self.world} --tp 8 --pp 8 --ep 8 --listen {address}:0".split()
         self.daemon = subprocess.Popen(
-            [build / "bin/musterd", "--job", folder, *layout], stderr=subprocess.DEVNULL
+            [build / "bin/musterd", "--job", folder, *flags], stderr=subprocess.DEVNULL
         )
         while not (folder / "viewer.json").exists():
             time.sleep(0.01)
@@ -73,9 +75,9 @@ class SimulatedJob:
         return self._field("status", "VmHWM") / 1e3
 
 
-def measure(build: Path, num_agents: int, baseline: float) -> dict[str, str]:
+def measure(build: Path, num_agents: int, tls: bool, baseline: float) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as folder:
-        job = SimulatedJob(build, Path(folder), num_agents)
+        job = SimulatedJob(build, Path(folder), num_agents, tls)
         try:
             return measure_job(job, baseline)
         finally:
@@ -128,11 +130,17 @@ def measure_job(job: SimulatedJob, baseline: float) -> dict[str, str]:
 
 
 def main() -> None:
-    build = Path(sys.argv[1]).resolve()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("build", type=Path)
+    parser.add_argument("agents", type=int, nargs="*", default=[512, 16384])
+    parser.add_argument("--plain", action="store_true", help="without TLS, as TCPStore is")
+    args = parser.parse_args()
     tcp_store = [sys.executable, str(Path(__file__).with_name("tcp_store.py")), "4096"]
     baseline = float(subprocess.check_output(tcp_store))
     print(f"4,096 TCPStore clients join in {baseline:.2f} s.\n", flush=True)
-    columns = [measure(build, int(n), baseline / 4096) for n in sys.argv[2:] or (512, 16384)]
+    columns = [
+        measure(args.build.resolve(), n, not args.plain, baseline / 4096) for n in args.agents
+    ]
     heading, *names = columns[0]
     print_table([{heading: name} | {c[heading]: c[name] for c in columns} for name in names])
 

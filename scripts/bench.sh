@@ -18,3 +18,4 @@ $python bench/observer.py build/bin/muster
 $python bench/recovery.py build/bin
 $python bench/diagnosis.py build
 $python bench/scale.py build
+$python bench/scale.py build --plain
