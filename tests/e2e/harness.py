@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -12,6 +13,8 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("MUSTER_BUILD", ROOT / "build"))
 TEST_WORKER = BUILD / "tests" / "test_worker"
 PATIENCE = 60  # Seconds. It only keeps a broken build from hanging the tests.
+LINUX = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+SEES_HOW_THE_REAPED_ENDED = LINUX >= (6, 15)
 
 
 def wait_for(condition):

@@ -1,13 +1,12 @@
 """`muster exec` round launchers of C++ workers. tests/python has it round PyTorch's."""
 
 import os
-import re
 import signal
 import sys
 from pathlib import Path
 
 import pytest
-from harness import BUILD, TEST_WORKER, is_alive, wait_for
+from harness import BUILD, SEES_HOW_THE_REAPED_ENDED, TEST_WORKER, is_alive, wait_for
 
 LAUNCHER = f"{sys.executable} {Path(__file__).with_name('launcher.py')}"
 REPLAYED_JOB = BUILD / "tests" / "plugin" / "replayed_job"
@@ -95,7 +94,7 @@ def test_a_restart_is_a_new_generation_and_stop_ends_the_launcher(job):
 
 
 @pytest.mark.skipif(
-    tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (6, 15),
+    not SEES_HOW_THE_REAPED_ENDED,
     reason="before Linux 6.15, only its parent learns how a reaped process ended",
 )
 def test_the_failure_is_found_among_ranks_that_were_reaped_before_the_agent_looked(job):

@@ -1,6 +1,6 @@
 """`why`, `stacks` and `stragglers` on a job that knows nothing of Muster."""
 
-from harness import wait_for
+from harness import SEES_HOW_THE_REAPED_ENDED, wait_for
 from test_observer import FORK, JOBS, LOOPBACK
 
 
@@ -52,4 +52,7 @@ def test_a_rank_that_runs_out_of_data_is_named_and_not_the_peer_that_fails(job):
     launch.finish()
     why = job.ask("why")
     assert (why["verdict"], why["culprits"]) == ("dead", [1])
-    assert "without entering all_reduce" in why["message"]
+    message = why["message"]
+    if not SEES_HOW_THE_REAPED_ENDED:
+        message = message.replace("ended, and only its launcher knows how,", "exited")
+    assert "exited without entering all_reduce" in message
