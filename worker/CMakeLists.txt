@@ -19,7 +19,7 @@ if(NVTX_INCLUDE_DIR)
 endif()
 
 # The devices, with their memory and their communicators. The kernels' benchmark links this too.
-add_library(muster_device STATIC device/device.cc)
+add_library(muster_device STATIC comm/nccl_environment.cc device/device.cc)
 target_include_directories(muster_device PUBLIC include)
 target_link_libraries(muster_device PUBLIC muster_kernels Threads::Threads)
 if(MUSTER_CPU)
@@ -29,9 +29,9 @@ if(MUSTER_CPU)
   target_link_libraries(muster_device PRIVATE gloo)
 endif()
 if(MUSTER_HAS_CUDA)
-  target_sources(muster_device PRIVATE comm/nccl_api.cc comm/nccl_communicator.cc
+  target_sources(muster_device PRIVATE comm/nccl_api.cc comm/nccl_communicator.cc comm/release.cc
                  device/cuda_device.cc device/cuda_memory.cc)
-  target_link_libraries(muster_device PUBLIC muster_cudart ${CMAKE_DL_LIBS})
+  target_link_libraries(muster_device PUBLIC muster_cudart)
 endif()
 
 # libmuster lives in other people's processes: no gRPC, Protobuf or Abseil may be linked here.
@@ -42,7 +42,8 @@ add_library(libmuster SHARED
   observer/c_api.cc observer/torch/abi.cc observer/torch/backend_hooks.cc
   observer/torch/observed_call.cc observer/torch/virtual_table.cc
   profiler/op_timer.cc profiler/profiler.cc profiler/step_clock.cc
-  session/group.cc session/operation.cc session/overlap.cc session/runtime.cc session/session.cc)
+  session/group.cc session/kept_memory.cc session/operation.cc session/overlap.cc session/runtime.cc
+  session/session.cc)
 add_library(Muster::muster ALIAS libmuster)
 set_target_properties(libmuster PROPERTIES OUTPUT_NAME muster EXPORT_NAME muster
                       LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/libmuster.map)

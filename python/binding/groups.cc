@@ -47,7 +47,8 @@ Group Connect(nb::handle store, std::string name, std::vector<int> ranks, int ra
                                 .device = gpu ? DeviceKind::kCuda : DeviceKind::kCpu,
                                 .device_index = gpu.value_or(0),
                                 .address = std::move(address),
-                                .ranks = std::move(ranks)};
+                                .ranks = std::move(ranks),
+ .will_all_reduce = false};
   PythonStore adapter(store);
   return WithoutGil([&] {
     return session != nullptr ? session->CreateGroup(adapter, options)
@@ -72,7 +73,7 @@ void BindSession(nb::module_& module) {
 
   nb::class_<Session>(module, "Session")
       .def(nb::new_([](const std::vector<std::string>& groups) {
-        return WithoutGil([&] { return Session::Init({groups}); });
+        return WithoutGil([&] { return Session::Init({.groups = groups, .will_all_reduce = false}); });
       }))
       .def_prop_ro("rank", &Session::rank)
       .def_prop_ro("world_size", &Session::world_size)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import os
 import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from muster import _core
@@ -31,10 +34,21 @@ def init(groups: Iterable[str] = ()) -> Session:
     names = [groups] if isinstance(groups, str) else [text("a group", name) for name in groups]
     with _lock:
         if _session is None:
+            _load_pytorchs_nccl()
             _session = Session(_core.Session(names))
     for name in names:
         _session._live().group(name)
     return _session
+
+
+def _load_pytorchs_nccl() -> None:
+    """A process keeps the first NCCL that it loads, and PyTorch cannot start on an older one."""
+    if "torch" in sys.modules or (nvidia := find_spec("nvidia")) is None:
+        return
+    for folder in nvidia.submodule_search_locations or ():
+        if (library := Path(folder, "nccl/lib/libnccl.so.2")).exists():
+            ctypes.CDLL(str(library))
+            return
 
 
 def current() -> Session | None:

@@ -16,7 +16,6 @@ class LateDevice final : public Device {
 
   Status MakeCurrent() override { return {}; }
   Status IgnoreCaptures() override { return {}; }
-  bool IsCapturing(Stream /*stream*/) const override { return false; }
   const kernels::Kernels& kernels() const override { return cpu_->kernels(); }
   std::shared_ptr<Communicator> NewCommunicator(const Membership& /*membership*/) override {
     return nullptr;

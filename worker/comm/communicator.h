@@ -23,6 +23,7 @@ struct Membership {
   std::vector<int> ranks;  // In the job.
   int rank = 0;            // In the group.
   std::string address;
+  bool will_all_reduce = true;
   std::chrono::milliseconds timeout{};  // For every wait.
 };
 
@@ -41,7 +42,9 @@ class Communicator {
 
   // Waits for the other members.
   virtual Status Connect(Store& store) = 0;
-  // Lets queued work finish, for a few seconds at most. Call it last.
+  // Connects all that a later collective would stop to connect. `scratch` is any device memory.
+  virtual Status Prepare(void* /*scratch*/) { return {}; }
+  // Lets queued work finish, and waits only briefly for that. Call it last.
   virtual void Close() = 0;
 
   // `out` receives `bytes` from each member, in rank order.

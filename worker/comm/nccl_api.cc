@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include "common/errors.h"
+#include "worker/comm/nccl_environment.h"
 
 namespace muster::internal {
 namespace {
@@ -11,7 +12,11 @@ Result<NcclApi> Open() {
   // The loader matches this name against the libraries already loaded before it searches.
   void* library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
-    return FailedPrecondition("cannot load NCCL; put it on LD_LIBRARY_PATH: ", dlerror());
+    if (const auto file = FindNcclElsewhere()) library = dlopen(file->c_str(), RTLD_NOW | RTLD_LOCAL);
+  }
+  if (library == nullptr) {
+    return FailedPrecondition("cannot load NCCL; install PyTorch or PyPI's NCCL for the python3 ",
+                              "on PATH, or set NCCL_HOME or LD_LIBRARY_PATH: ", dlerror());
   }
   NcclApi api;
 #define MUSTER_RESOLVE(name)                                              \
@@ -19,6 +24,8 @@ Result<NcclApi> Open() {
   if (api.name == nullptr) return FailedPrecondition("this NCCL is too old to have " #name);
   MUSTER_NCCL_FUNCTIONS(MUSTER_RESOLVE)
 #undef MUSTER_RESOLVE
+  api.ncclGroupSimulateEnd =
+ reinterpret_cast<decltype(api.ncclGroupSimulateEnd)>(dlsym(library, "ncclGroupSimulateEnd"));
   return api;
 }
 

@@ -25,12 +25,20 @@
 namespace muster::internal {
 
 struct NcclApi {
-  // Takes the copy that the process already has, such as PyTorch's, or else the system's.
+  // Takes the copy that the process already has, such as PyTorch's, or else the system's, or else
+  // that of FindNcclElsewhere.
   static const Result<NcclApi>& Load();
+
+  int version() const {
+    int code = 0;
+    ncclGetVersion(&code);
+    return code;
+  }
 
 #define MUSTER_DECLARE(name) decltype(&::name) name = nullptr;  // NOLINT(*-macro-parentheses)
   MUSTER_NCCL_FUNCTIONS(MUSTER_DECLARE)
 #undef MUSTER_DECLARE
+  decltype(&::ncclGroupSimulateEnd) ncclGroupSimulateEnd = nullptr;  // Null before 2.22.
 };
 
 }  // namespace muster::internal

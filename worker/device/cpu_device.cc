@@ -33,7 +33,6 @@ class CpuDevice final : public Device {
 
   Status MakeCurrent() override { return {}; }
   Status IgnoreCaptures() override { return {}; }
-  bool IsCapturing(Stream /*stream*/) const override { return false; }
   const kernels::Kernels& kernels() const override { return kernels::CpuKernels(); }
 
   std::shared_ptr<Communicator> NewCommunicator(const Membership& membership) override {

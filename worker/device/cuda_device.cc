@@ -7,6 +7,7 @@
 #include "kernels/cuda/capture.h"
 #include "kernels/cuda/cuda_kernels.h"
 #include "kernels/cuda/cuda_status.h"
+#include "worker/comm/release.h"
 #include "worker/device/cuda_memory.h"
 #include "worker/device/device.h"
 
@@ -50,12 +51,23 @@ class CudaDevice final : public Device {
   CudaDevice(int index, std::unique_ptr<CudaMemory> memory)
       : Device(DeviceKind::kCuda), index_(index), memory_(std::move(memory)) {}
 
+  ~CudaDevice() override {
+    Release([index = index_, memory = std::move(memory_), pinned = std::move(pinned_)]() mutable {
+      cudaSetDevice(index);
+      pinned.clear();
+      memory.reset();
+    });
+  }
+
   Status MakeCurrent() override { return CudaStatus(cudaSetDevice(index_), "select its GPU"); }
   Status IgnoreCaptures() override {
     cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
     return CudaStatus(cudaThreadExchangeStreamCaptureMode(&mode), "set a thread's capture mode");
   }
-  bool IsCapturing(Stream stream) const override { return CaptureOf(stream).has_value(); }
+  std::optional<uint64_t> CaptureId(Stream stream) const override {
+    const std::optional<Capture> capture = CaptureOf(stream);
+    return capture ? std::optional<uint64_t>(capture->id) : std::nullopt;
+  }
   const kernels::Kernels& kernels() const override { return kernels_; }
 
   std::shared_ptr<Communicator> NewCommunicator(const Membership& membership) override {
@@ -108,15 +120,31 @@ class CudaDevice final : public Device {
 
  private:
   int index_;
-  std::unique_ptr<CudaMemory> memory_;
+  std::shared_ptr<CudaMemory> memory_;
   kernels::CudaKernels kernels_;
   std::mutex pinned_mutex_;
   std::multimap<size_t, Buffer> pinned_;  // By size.
 };
 
+// A runtime works with any driver of its own major version, or a later one.
+Status CheckDriver() {
+  constexpr int kMajor = CUDART_VERSION / 1000;
+  const char* const oldest_driver = kMajor == 12 ? "525" : kMajor == 13 ? "580" : "of that release";
+  int version = 0;
+  cudaDriverGetVersion(&version);
+  if (version / 1000 >= kMajor) return {};
+  return FailedPrecondition(
+      "this build of Muster uses CUDA ", kMajor, ", which needs NVIDIA's driver ", oldest_driver,
+      " or later, but ",
+      version == 0 ? "no driver is installed"
+                   : StrCat("the driver here supports only CUDA ", version / 1000, ".",
+                            version % 1000 / 10, "; upgrade it, or build with that toolkit"));
+}
+
 }  // namespace
 
 Result<std::unique_ptr<Device>> OpenCudaDevice(int index) {
+  MUSTER_RETURN_IF_ERROR(CheckDriver());
   MUSTER_RETURN_IF_ERROR(CudaStatus(cudaSetDevice(index), StrCat("open GPU ", index)));
   MUSTER_RETURN_IF_ERROR(kernels::CudaKernels::Load());
   MUSTER_ASSIGN_OR_RETURN(auto memory, CudaMemory::Create(index));

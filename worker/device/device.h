@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include <muster/tensor.h>
 
@@ -39,8 +40,9 @@ class Device : public Allocator {
   // Lets the calling thread ask about events while another captures a graph, which would otherwise
   // end that capture with an error.
   virtual Status IgnoreCaptures() = 0;
-  // Whether work on `stream` goes into a graph instead of running.
-  virtual bool IsCapturing(Stream stream) const = 0;
+  // Names the capture, if work on `stream` goes into a graph instead of running.
+  virtual std::optional<uint64_t> CaptureId(Stream /*stream*/) const { return std::nullopt; }
+  bool IsCapturing(Stream stream) const { return CaptureId(stream).has_value(); }
 
   virtual const kernels::Kernels& kernels() const = 0;
   virtual std::shared_ptr<Communicator> NewCommunicator(const Membership& membership) = 0;

@@ -1,5 +1,7 @@
 #include "worker/ep/layer.h"
 
+#include "worker/session/kept_memory.h"
+
 namespace muster::internal {
 namespace {
 
@@ -68,13 +70,16 @@ Result<Dispatched> Layer::Route(const Operation& op, const TensorView& tokens,
   MUSTER_ASSIGN_OR_RETURN(Routing routing, counts_.Run(op, tokens, expert_ids, problem));
   routing.plan.maker = identity_;
   region.SetBytes(BytesOf(routing.plan.num_sent, DispatchedRowBytes(routing.plan)));
-  return op.AbortIfFailed(engine_->Dispatch(op, std::move(routing), tokens.data,
-                                            static_cast<const float*>(weights.data)));
+  Result<Dispatched> dispatched = op.AbortIfFailed(engine_->Dispatch(
+      op, std::move(routing), tokens.data, static_cast<const float*>(weights.data)));
+  if (dispatched.ok()) dispatched->plan = Plan(KeepForLaterCalls(op, dispatched->plan.state()));
+  return dispatched;
 }
 
 Result<Dispatched> Layer::Replay(const Operation& op, const TensorView& tokens,
                                  const PlanPointer& plan, const TensorView& weights) {
   MUSTER_RETURN_IF_ERROR(CheckPlan(plan));
+  const KeptMemoryUse use(op, plan);
   if (options_.engine == Engine::kNcclEp) MUSTER_RETURN_IF_ERROR(CheckMayWait(op));
   MUSTER_RETURN_IF_ERROR(CheckTokens("tokens", tokens, *plan));
   MUSTER_RETURN_IF_ERROR(
@@ -90,6 +95,7 @@ Result<Dispatched> Layer::Replay(const Operation& op, const TensorView& tokens,
 Result<Tensor> Layer::Combine(const Operation& op, const TensorView& rows, const PlanPointer& plan,
                               const std::optional<TensorView>& weights) {
   MUSTER_RETURN_IF_ERROR(CheckPlan(plan));
+  const KeptMemoryUse use(op, plan);
   MUSTER_RETURN_IF_ERROR(CheckRows("rows", rows, *plan));
   MUSTER_ASSIGN_OR_RETURN(const float* factors, CheckRowWeights("weights", weights, *plan));
   const Region region =
@@ -101,6 +107,7 @@ Result<DispatchGradients> Layer::DispatchBackward(
     const Operation& op, const TensorView& row_gradients, const PlanPointer& plan,
     const std::optional<TensorView>& weight_gradients) {
   MUSTER_RETURN_IF_ERROR(CheckPlan(plan));
+  const KeptMemoryUse use(op, plan);
   MUSTER_RETURN_IF_ERROR(CheckRows("row_gradients", row_gradients, *plan));
   MUSTER_ASSIGN_OR_RETURN(const float* of_weights,
                           CheckRowWeights("weight_gradients", weight_gradients, *plan));
@@ -113,6 +120,7 @@ Result<CombineGradients> Layer::CombineBackward(const Operation& op, const Tenso
                                                 const TensorView& rows, const PlanPointer& plan,
                                                 const std::optional<TensorView>& weights) {
   MUSTER_RETURN_IF_ERROR(CheckPlan(plan));
+  const KeptMemoryUse use(op, plan);
   if (options_.engine == Engine::kNcclEp) MUSTER_RETURN_IF_ERROR(CheckMayWait(op));
   MUSTER_RETURN_IF_ERROR(CheckTokens("gradients", gradients, *plan));
   if (weights) MUSTER_RETURN_IF_ERROR(CheckRows("rows", rows, *plan));

@@ -1,11 +1,14 @@
 #include <muster/loss.h>
 
+#include "worker/session/kept_memory.h"
 #include "worker/session/operation.h"
 
 namespace muster {
 
 using internal::Array;
 using internal::Describe;
+using internal::KeepForLaterCalls;
+using internal::KeptMemoryUse;
 using internal::Operation;
 using kernels::LossSum;
 using kernels::LossTotal;
@@ -119,7 +122,8 @@ Result<LossAccumulator> LossAccumulator::Create(const Group& group, TokenCount s
   MUSTER_ASSIGN_OR_RETURN(Array<LossSum> sum, op.AbortIfFailed(Weigh(op, {}, step_num_tokens)));
   MUSTER_ASSIGN_OR_RETURN(Tensor total, Aggregate(op, {options.grad_reduction, /*report=*/false},
                                                   [&] { return Result(sum); }));
-  return LossAccumulator(group, options, std::move(sum), std::move(total));
+  total.buffer = KeepForLaterCalls(op, total.buffer);
+  return LossAccumulator(group, options, KeepForLaterCalls(op, sum), std::move(total));
 }
 
 Result<Loss> LossAccumulator::Add(TensorView losses, TensorView mask, const CallOptions& call) {
@@ -135,6 +139,7 @@ Result<Loss> LossAccumulator::Share(TensorView losses, TensorView mask, void* st
                                     const CallOptions& call) const {
   MUSTER_RETURN_IF_ERROR(CheckMasked(losses, mask));
   MUSTER_ASSIGN_OR_RETURN(const Operation op, Operation::OpenLocal(group_, call));
+  const KeptMemoryUse uses[] = {{op, sum_}, {op, total_.buffer}};
   MUSTER_ASSIGN_OR_RETURN(const Array<LossSum> micro_batch, Sum(op, losses, mask));
   MUSTER_ASSIGN_OR_RETURN(Tensor share, NewTotal(op));
   MUSTER_RETURN_IF_ERROR(op.ForEach(
@@ -145,6 +150,7 @@ Result<Loss> LossAccumulator::Share(TensorView losses, TensorView mask, void* st
 
 Result<Tensor> LossAccumulator::Value(const CallOptions& call) const {
   MUSTER_ASSIGN_OR_RETURN(const Operation op, Operation::Open(group_, call));
+  const KeptMemoryUse use(op, sum_);
   return Aggregate(op, options_, [&] { return Result(std::static_pointer_cast<LossSum>(sum_)); });
 }
 

@@ -8,11 +8,13 @@ namespace muster {
 namespace internal {
 namespace {
 
-// NCCL connects its channels during the first collective, which blocks the host. Better here than
-// in the first loss aggregation.
+// NCCL connects its channels and loads its kernels at their first use, which blocks the host.
+// Better here than in a step.
 Status WarmUp(const Group& group) {
   MUSTER_ASSIGN_OR_RETURN(const Operation op, Operation::Open(group, {}));
   MUSTER_ASSIGN_OR_RETURN(const auto words, op.NewArray<int64_t>(group.size() + 1));
+  const GroupState& state = op.group();
+  MUSTER_RETURN_IF_ERROR(state.runtime().Explain(state.communicator()->Prepare(words.get())));
   MUSTER_RETURN_IF_ERROR(op.Fill(words.get(), 0, sizeof(int64_t)));
   MUSTER_RETURN_IF_ERROR(op.AllGather(words.get(), words.get() + 1, sizeof(int64_t)));
   MUSTER_ASSIGN_OR_RETURN(const auto done, op.device().NewEvent(Device::EventKind::kMarker));
@@ -62,7 +64,7 @@ Result<Membership> GroupState::MembershipOf(const GroupOptions& options) {
   if (std::ssize(ranks) != options.size) {
     return InvalidArgument("ranks lists ", ranks.size(), " but size is ", options.size);
   }
-  return Membership{options.name, std::move(ranks), options.rank, options.address};
+  return Membership{options.name, std::move(ranks), options.rank, options.address, options.will_all_reduce};
 }
 
 void GroupState::Abort(const Status& cause) const {

@@ -46,7 +46,7 @@ Result<Operation> Operation::Open(const Group& group, const CallOptions& call) {
 
 Result<Operation> Operation::OpenLocal(const Group& group, const CallOptions& call) {
   Operation op(group.state(), call);
-  // A non-blocking NCCL launches from a thread of its own, where this handle is another stream.
+  // Some NCCL calls are made on a thread of their own, where this handle is another stream.
   constexpr uintptr_t kCudaStreamPerThread = 2;
   if (op.device().is_async() && reinterpret_cast<uintptr_t>(call.stream) == kCudaStreamPerThread) {
     return InvalidArgument("cudaStreamPerThread cannot be used; pass a stream that you created");

@@ -32,6 +32,8 @@ class Operation {
   const kernels::Kernels& kernels() const { return device().kernels(); }
   Profiler* profiler() const { return group_->runtime().profiler(); }
   Stream stream() const { return stream_; }
+  // The one that buffers come from and go back to. An overlapped call works on another.
+  Stream callers_stream() const { return call_.stream; }
   bool is_capturing() const { return is_capturing_; }
   bool is_recomputed() const { return call_.is_recomputed; }
 

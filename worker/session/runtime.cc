@@ -34,6 +34,7 @@ Result<std::chrono::milliseconds> OpTimeoutFromEnvironment() {
 Result<std::shared_ptr<Runtime>> Runtime::Create(DeviceKind kind, int device_index,
                                                  std::shared_ptr<Attachment> attachment) {
   MUSTER_ASSIGN_OR_RETURN(const auto op_timeout, OpTimeoutFromEnvironment());
+  if (kind == DeviceKind::kCuda) SetNcclDefaults();
   MUSTER_ASSIGN_OR_RETURN(auto device, Device::Open(kind, device_index));
   MUSTER_ASSIGN_OR_RETURN(Buffer flags, device->AllocatePinned(sizeof(kernels::FaultFlags)));
   auto runtime = MakeProcessBound<Runtime>(std::move(device), std::move(flags), op_timeout);

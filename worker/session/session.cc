@@ -72,6 +72,7 @@ struct Session::State {
   AgentClient agent;
   const ipc::Welcome welcome;
   const Layout layout;
+  const bool will_all_reduce;
   const std::shared_ptr<internal::Runtime> runtime;
   internal::Profiler& profiler = *runtime->profiler();
   const bool is_async = runtime->device().is_async();
@@ -98,7 +99,7 @@ Result<Session> Session::Init(const SessionOptions& options) {
   AgentClient agent(attachment->contact(), runtime->op_timeout());
 
   Session session(std::unique_ptr<State>(
-      new State{std::move(agent), welcome, std::move(layout), std::move(runtime)}));
+      new State{std::move(agent), welcome, std::move(layout), options.will_all_reduce, std::move(runtime)}));
   for (const std::string& name : options.groups) {
     MUSTER_RETURN_IF_ERROR(session.GetGroup(name).status());
   }
@@ -146,7 +147,7 @@ Result<Group> Session::GetGroup(std::string_view name) {
     std::vector<int> ranks = state_->layout.Members(axes, rank());
     const auto place = static_cast<int>(std::ranges::find(ranks, rank()) - ranks.begin());
     slot.group = internal::GroupState::Connect(
-        state_->runtime, {axes.name(), std::move(ranks), place, state_->welcome.address},
+        state_->runtime, {axes.name(), std::move(ranks), place, state_->welcome.address, state_->will_all_reduce},
         state_->agent);
   }
   return *slot.group;

@@ -40,9 +40,8 @@ Status Resolve(void* library, const char* name, Function& function) {
 
 Result<NcclEpApi> NcclEpApi::Load() {
   MUSTER_RETURN_IF_ERROR(NcclApi::Load().status());
-  const NcclApi& nccl = *NcclApi::Load();
-  int version = 0;
-  if (nccl.ncclGetVersion(&version) != ncclSuccess || version < kOldestNccl) {
+  int version = NcclApi::Load()->version();
+  if (version < kOldestNccl) {
     return FailedPrecondition("it needs NCCL ", DescribeVersion(kOldestNccl),
                               " or later, but this process has ", DescribeVersion(version));
   }

@@ -5,7 +5,7 @@
 #include "kernels/cuda/capture.h"
 #include "worker/comm/nccl_api.h"
 #include "worker/comm/nccl_name.h"
-#include "worker/comm/nccl_release.h"
+#include "worker/comm/release.h"
 #include "worker/ep/nccl_ep/requirements.h"
 #include "worker/session/process_bound.h"
 
@@ -58,11 +58,9 @@ class Descriptor {
 
 const NcclApi& Nccl() { return *NcclApi::Load(); }
 
-}  // namespace
-
 // The library also throws through its C interface.
 template <typename Function>
-Status EpGroup::Call(std::string_view name, Function function) {
+Status Try(std::string_view name, Function function) {
   std::string cause;
   try {
     const ncclResult_t result = function();
@@ -71,8 +69,16 @@ Status EpGroup::Call(std::string_view name, Function function) {
   } catch (const std::exception& thrown) {
     cause = thrown.what();
   }
-  failed_ = true;
   return Error(StatusCode::kInternal, name, " failed in engine nccl_ep: ", cause);
+}
+
+}  // namespace
+
+template <typename Function>
+Status EpGroup::Call(std::string_view name, Function function) {
+  Status status = Try(name, function);
+  failed_ |= !status.ok();
+  return status;
 }
 
 // An event orders nothing between a graph and other work. That is the trainer's to do.
@@ -80,7 +86,6 @@ template <typename Function>
 Status EpGroup::Enqueue(const Operation& op, std::string_view name, Function function) {
   std::optional<unsigned long long> capture;
   if (const auto open = CaptureOf(op.stream())) capture = open->id;
-  was_captured_ |= capture.has_value();
   if (op.stream() != latest_stream_ && capture == latest_capture_) {
     MUSTER_RETURN_IF_ERROR(latest_->Precede(op.stream()));
   }
@@ -115,14 +120,16 @@ EpGroup::EpGroup(std::shared_ptr<Runtime> runtime, const NcclEpApi& api, size_t 
   handle_config_.dispatch_output_per_expert_alignment = alignment;
 }
 
-// Destroying either waits for the whole GPU, where a kernel may be waiting for a dead peer.
+// After a failure its kernels may be waiting for a dead peer, and nothing can stop them.
 EpGroup::~EpGroup() {
-  if (failed_ || !runtime_->failure().ok() || !runtime_->device().MakeCurrent().ok()) return;
-  if (group_ != nullptr) {
-    std::ignore = Call("ncclEpGroupDestroy", [&] { return api_.ncclEpGroupDestroy(group_); });
-  }
-  if (comm_ == nullptr || failed_) return;
-  ReleaseCommunicators(was_captured_, [comm = comm_] { Nccl().ncclCommDestroy(comm); });
+  if (failed_ || comm_ == nullptr || !runtime_->failure().ok()) return;
+  int device = 0;
+  if (!runtime_->device().MakeCurrent().ok() || cudaGetDevice(&device) != cudaSuccess) return;
+  Release([device, api = api_, group = group_, comm = comm_] {
+    cudaSetDevice(device);
+    const auto destroy = [&] { return api.ncclEpGroupDestroy(group); };
+    if (group == nullptr || Try("ncclEpGroupDestroy", destroy).ok()) Nccl().ncclCommDestroy(comm);
+  });
 }
 
 Status EpGroup::Connect(const Operation& op) {

@@ -51,7 +51,6 @@ class EpGroup : public std::enable_shared_from_this<EpGroup> {
   ncclComm_t comm_ = nullptr;
   ncclEpGroup_t group_ = nullptr;
   bool failed_ = false;
-  bool was_captured_ = false;
 
   // The calls share their staging buffers, so each must follow the one before, on any stream.
   std::unique_ptr<Event> latest_;

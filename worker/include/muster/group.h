@@ -30,7 +30,14 @@ struct GroupOptions {
   int device_index = 0;
   std::string address = "127.0.0.1";  // Where the other members can reach this one, on the CPU.
   std::vector<int> ranks;  // The members' ranks in the job, for errors. By default, from 0.
+  // The same on every member. False saves the GPU memory of NCCL's all-reduce algorithms, and an
+  // AllReduce that needs one then waits for the other members while NCCL connects it.
+  bool will_all_reduce = true;
 };
+
+// Sets the variables that NCCL needs beside Muster's groups, unless they are set. Making a group on
+// a GPU calls this, but NCCL reads each only once. So a trainer that uses NCCL earlier calls it first.
+MUSTER_EXPORT void SetNcclDefaults();
 
 // A handle: copies are the same group. Every member must make the same collective calls in the
 // same order, from one thread at a time. After a communication error, all further calls fail.

@@ -23,6 +23,7 @@ struct AgentContact {
 struct SessionOptions {
   std::vector<std::string> groups;    // Connected now, so that no step waits for their set-up.
   std::optional<AgentContact> agent;  // By default, from the variables that muster-worker sets.
+  bool will_all_reduce = true;        // As in GroupOptions, for each of the session's own groups.
 };
 
 struct RegionOptions {
