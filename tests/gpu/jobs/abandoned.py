@@ -1,0 +1,109 @@
+"""A trainer whose peer is stopped: `abandoned.py SCENARIO STATUS`. See test_stopped_peer.py."""
+
+import atexit
+import faulthandler
+import gc
+import signal
+import sys
+import threading
+import time
+import weakref
+
+import torch
+import torch.distributed as dist
+from rank import DEVICE, ON_GPU, RANK, join, note, synchronize, wait_for_order
+
+SCENARIO, STATUS = sys.argv[1], int(sys.argv[2])
+longest_gap = 0.0
+
+
+def tick():
+    global longest_gap
+    while True:
+        start = time.monotonic()
+        time.sleep(0.01)
+        longest_gap = max(longest_gap, time.monotonic() - start)
+
+
+def reach(stage, **facts):
+    time.sleep(0.05)  # The other thread has yet to measure a gap that has only just ended.
+    note(stage, longest_gap=longest_gap, **facts)
+
+
+def all_reduce():
+    """In `static` it runs beside Muster's calls. In the others they are queued behind it."""
+    work = dist.all_reduce(gradients, async_op=True)
+    if ON_GPU and SCENARIO != "static":
+        work.wait()
+    return work
+
+
+def lose_the_peer(step):
+    """Returns an all-reduce that will never end."""
+    for _ in range(3):  # Loading a kernel would wait for the one that hangs.
+        work = all_reduce()
+        step()
+        work.wait()
+    synchronize()
+    note("ready")
+    wait_for_order(f"go-on-{RANK}")  # Rank 1 is stopped here.
+    threading.Thread(target=tick, daemon=True).start()
+    work = all_reduce()
+    reach("issued")
+    return work
+
+
+def train_with_muster():
+    import muster
+    from problem import EXPERTS, STATIC, Problem
+
+    session, problem = muster.init(["ep"]), Problem()
+    experts = muster.ExpertParallel(EXPERTS, **(STATIC if SCENARIO == "static" else {}))
+
+    def step():
+        problem.step(experts, "ep")
+        session.step()
+
+    work = lose_the_peer(step)
+    try:
+        while True:
+            step()
+            time.sleep(1)  # Or CUDA's queue would fill, and block the host in one of its launches.
+    except muster.Error as error:
+        reach("failed", kind=type(error).__name__, text=str(error), hangs=not work.is_completed())
+    wait_for_order("leave")
+    return experts
+
+
+def drop_everything():
+    """The package keeps a session and its groups for good, so this reaches into it."""
+    from muster import _groups, session
+
+    group = weakref.ref(_groups._named["ep"])
+    _groups._named.clear()
+    atexit.unregister(session.current()._flush)
+    core = vars(session.current()).pop("_core")
+    gc.collect()
+    was_last = group() is None and sys.getrefcount(core) == 2
+    del core
+    reach("dropped", was_last=was_last)
+
+
+atexit.register(reach, "finalizing")  # The first to be registered is the last to run.
+faulthandler.register(signal.SIGUSR1)
+join()
+gradients = torch.ones(1024, device=DEVICE)
+dist.all_reduce(gradients)  # NCCL is loaded, and the ranks have met, before Muster's timeout runs.
+synchronize()
+if SCENARIO == "pytorch_alone":
+    lose_the_peer(lambda: None)
+    wait_for_order("leave")
+else:
+    experts = train_with_muster()
+    reach("leaving")
+    if SCENARIO == "eager":
+        del experts
+        drop_everything()
+    if SCENARIO == "aborting":
+        dist.distributed_c10d._abort_process_group()
+sys.exit(STATUS)
