@@ -90,6 +90,10 @@ class GpuJob(Job):
         reason = "a process failed" if self.has_failed() else f"{seconds} s passed"
         pytest.fail(f"{reason} before {what}")
 
+    def advance(self, steps):
+        goal = self.ask("status --timeout 10")["step"] + steps
+        self.wait_until(f"step {goal}", 15, lambda: self.ask("status --timeout 10")["step"] >= goal)
+
     def has_failed(self):
         return any(process.poll() for process in self.processes)
 

@@ -7,7 +7,7 @@ import itertools
 import json
 import statistics
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -33,24 +33,29 @@ def ask(job, line):
     return job.ask(f"{line} --timeout 10")
 
 
-def advance(job, steps):
-    goal = ask(job, "status")["step"] + steps
-    job.wait_until(f"step {goal}", 15, lambda: ask(job, "status")["step"] >= goal)
-
-
 def timings_of(job, step):
     """Each rank's rows, by op."""
     rows = ask(job, f"timings --by rank --steps {step}:{step + 1}")["timings"]
     return [{row["op"]: row for row in rows if row["rank"] == rank} for rank in (0, 1)]
 
 
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory):
+    """They start together. Each then leaves the GPU alone until it gets its first order."""
+    with ExitStack() as stack:
+        jobs = {}
+        for trainer in ("ddp", "fsdp2"):
+            jobs[trainer] = stack.enter_context(closing(GpuJob(tmp_path_factory.mktemp(trainer))))
+            launch = f"muster exec --require -- {TORCHRUN} --nproc-per-node 2"
+            jobs[trainer].start(launch, SCRIPTS / "observed.py", trainer)
+        yield jobs
+
+
 @pytest.fixture(scope="class")
-def launched(request, tmp_path_factory):
-    trainer = request.cls.trainer
-    with closing(GpuJob(tmp_path_factory.mktemp(trainer))) as job:
-        launch = f"muster exec --require -- {TORCHRUN} --nproc-per-node 2"
-        job.start(launch, SCRIPTS / "observed.py", trainer)
+def launched(request, jobs):
+    with closing(jobs[request.cls.trainer]) as job:
         job.wait_for_notes("started", START_SECONDS)
+        job.order("next", "train")
         yield job
 
 
@@ -65,13 +70,13 @@ def job(launched):
 def traced(launched):
     """Some steps in mid-run, which both Muster and PyTorch have profiled."""
     job = launched
-    advance(job, UNPROFILED_STEPS)
+    job.advance(UNPROFILED_STEPS)
     switched_on = ask(job, "profile on --wait")
     job.order("next", "trace")
     planted = job.wait_for_notes("trace", 30)[0]["planted"]
-    advance(job, 3)
+    job.advance(3)
     switched_off = ask(job, "profile off --wait")
-    advance(job, 3)  # By then the GPU has finished every timed op.
+    job.advance(3)  # By then the GPU has finished every timed op.
     traces = [read_steps(job.directory / f"trace-{rank}.json") for rank in (0, 1)]
     steps = [
         TracedStep(number, op, late_ms, timings_of(job, number), [each[number] for each in traces])
@@ -91,13 +96,35 @@ def steps(job, traced):
 
 class ObservedJob:
     def test_both_ranks_are_observed_and_have_pytorchs_gpu(self, job):
-        advance(job, 2)
+        job.advance(2)
         assert ask(job, "status")["num_observed"] == 2
         assert "muster:" not in job.processes[0].output
         wanted = [job.note("started", rank) for rank in (0, 1)]
         assert [(rank["pid"], rank["gpu_uuid"]) for rank in ask(job, "ranks")["ranks"]] == [
             (each["pid"], each["uuid"] and f"GPU-{each['uuid']}") for each in wanted
         ]
+
+    def test_stragglers_names_a_late_rank(self, job, record_property):
+        job.order("next", "late")
+        job.advance(5)
+        print(answer := ask(job, "stragglers"))
+        [straggler] = answer["stragglers"]
+        late_ms = job.note("started", 1)["late_ms"]
+        record_property(f"delay found for {late_ms} ms, in ms", straggler["delay_ms"])
+        assert straggler["rank"] == 1
+        assert late_ms / 2 < straggler["delay_ms"] < late_ms * 2
+
+    def test_why_names_a_rank_that_hangs_and_where(self, job):
+        job.advance(3)
+        assert ask(job, "why")["verdict"] == "healthy"
+        job.order("next", "hang")
+        job.wait_until("a verdict", 10, lambda: ask(job, "why")["verdict"] != "healthy")
+        print(text := job.run("muster why --timeout 10").stdout)
+        why = ask(job, "why")
+        assert (why["verdict"], why["culprits"]) == ("absent", [1])
+        assert "in load_batch" in text
+        job.order("next", "train")
+        job.advance(3)
 
     def test_only_the_steps_between_the_toggles_are_timed(self, job, traced):
         assert ask(job, "timings")["dropped"] == 0
@@ -141,35 +168,13 @@ class ObservedJob:
             if not 0.98 * theirs - 100 <= ours <= 1.02 * theirs + SLICES_US
         ] == []
 
-    def test_stragglers_names_a_late_rank(self, job, record_property):
-        job.order("next", "late")
-        advance(job, 3)
-        print(answer := ask(job, "stragglers"))
-        [straggler] = answer["stragglers"]
-        late_ms = job.note("started", 1)["late_ms"]
-        record_property(f"delay found for {late_ms} ms, in ms", straggler["delay_ms"])
-        assert straggler["rank"] == 1
-        assert late_ms / 2 < straggler["delay_ms"] < late_ms * 2
-
-    def test_why_names_a_rank_that_hangs_and_where(self, job):
-        advance(job, 3)
-        assert ask(job, "why")["verdict"] == "healthy"
-        job.order("next", "hang")
-        job.wait_until("a verdict", 10, lambda: ask(job, "why")["verdict"] != "healthy")
-        print(text := job.run("muster why --timeout 10").stdout)
-        why = ask(job, "why")
-        assert (why["verdict"], why["culprits"]) == ("absent", [1])
-        assert "in load_batch" in text
-        job.order("next", "train")
-        advance(job, 3)
-
     @needs_gpu("graphs")
     def test_an_op_after_a_graphs_replay_has_its_own_time(self, job):
         ask(job, "profile on --wait")
         job.order("next", "graph")
         graph, _ = job.wait_for_notes("graph", 15)
         assert graph["value"] == 4
-        advance(job, 3)
+        job.advance(3)
         ask(job, "profile off --wait")
         print(timings := timings_of(job, graph["step"]))
         early, late = (rows["all_reduce"] for rows in timings)
@@ -180,7 +185,7 @@ class ObservedJob:
 
     def test_it_exits_cleanly_after_destroy_process_group(self, job):
         ask(job, "profile on --wait")  # An op that NCCL's profiler still follows could hold it up.
-        advance(job, 3)
+        job.advance(3)
         job.order("next", "end")
         ended, _ = job.wait_for_notes("ended", 15)
         [launch] = job.processes

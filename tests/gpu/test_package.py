@@ -57,21 +57,25 @@ class TestInAJob:
         with ranks.running("train_until_told"):
             job = ranks.job
             try:
-                first = job.ask("profile on --steps 5 --wait --timeout 10")["ranks"][0]
-                goal = first["applied_step"] + 8
-                job.wait_until(f"step {goal}", 5, lambda: job.ask("status")["step"] >= goal)
+                job.advance(3)
+                switched_on = job.ask("profile on --wait --timeout 5")["ranks"]
+                job.advance(5)
+                switched_off = job.ask("profile off --wait --timeout 5")["ranks"]
+                job.advance(3)  # By then the GPU has finished every timed op.
             finally:
                 job.order("enough")
         print(job.run("muster timings --by rank").stdout)
         timings = job.ask("timings")
         rows = timings["timings"]
         record({f"{row['op']}, median us": row["p50_us"] for row in rows})
+        pairs = zip(switched_on, switched_off, strict=True)
+        steps = sum(off["applied_step"] - on["applied_step"] for on, off in pairs)
         assert {(row["op"], row["clock"]): row["count"] for row in rows} == {
-            ("ep_dispatch", CLOCK): 10,
-            ("ep_combine", CLOCK): 10,
-            ("ep_dispatch_backward", CLOCK): 10,
-            ("ep_combine_backward", CLOCK): 10,
-            ("loss_aggregate", CLOCK): 20,
+            ("ep_dispatch", CLOCK): steps,
+            ("ep_combine", CLOCK): steps,
+            ("ep_dispatch_backward", CLOCK): steps,
+            ("ep_combine_backward", CLOCK): steps,
+            ("loss_aggregate", CLOCK): 2 * steps,
         }
         assert all(row["p50_us"] > 0 and row["bytes"] > 0 for row in rows)
         assert timings["dropped"] == 0

@@ -18,7 +18,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
-from gpu_job import START_SECONDS, GpuJob, needs_gpu, within
+from gpu_job import START_SECONDS, GpuJob, within
 from harness import is_alive
 
 OP_TIMEOUT = 5
@@ -37,6 +37,8 @@ class Scenario:
         self.states = []  # Of the ranks, from the stop until some time after the error.
         self.why = self.exit_seconds = self.ending = None
         job.env["MUSTER_OP_TIMEOUT"] = str(OP_TIMEOUT)
+        if name == "aborting":  # Or PyTorch's watchdog would end the process for that abort.
+            job.env["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         job.start_ranks("abandoned.py", name, STATUS)
 
     def note(self, stage):
@@ -123,7 +125,7 @@ def test_the_trainer_gets_musters_error_soon_after_the_timeout(scenario, record_
     record_property("error", f"{failed['kind']}: {failed['text']}")
     assert failed["kind"] == "DeadlineError"
     assert OP_TIMEOUT - 0.1 < seconds < OP_TIMEOUT + GRACE
-    assert failed["hangs"], "PyTorch's all-reduce has ended, so this shows nothing"
+    assert scenario.note("leaving")["hangs"], "PyTorch's op has ended, so this shows nothing"
 
 
 @pytest.mark.parametrize("name", WITH_MUSTER)
@@ -166,7 +168,6 @@ def test_it_exits_with_its_own_status_if_pytorch_alone_does(scenario, played, re
     assert scenario.exit_seconds < alone.exit_seconds + GRACE
 
 
-@needs_gpu("way to abort PyTorch's group")
 @pytest.mark.parametrize("name", ["aborting"])
 def test_it_exits_with_its_own_status_once_pytorchs_group_is_aborted(scenario, record_property):
     record_property("ending, and seconds", f"{scenario.ending}, {scenario.exit_seconds}")

@@ -1,6 +1,7 @@
 """A trainer whose peer is stopped: `abandoned.py SCENARIO STATUS`. See test_stopped_peer.py."""
 
 import atexit
+import ctypes
 import faulthandler
 import gc
 import signal
@@ -14,20 +15,32 @@ import torch.distributed as dist
 from rank import DEVICE, ON_GPU, RANK, join, note, synchronize, wait_for_order
 
 SCENARIO, STATUS = sys.argv[1], int(sys.argv[2])
-longest_gap = 0.0
 
 
-def tick():
-    global longest_gap
-    while True:
-        start = time.monotonic()
-        time.sleep(0.01)
-        longest_gap = max(longest_gap, time.monotonic() - start)
+class Bystander(threading.Thread):
+    """Measures the longest time for which it could not run."""
+
+    def __init__(self):
+        super().__init__(daemon=True)
+        self.longest_gap, self.is_wanted = 0.0, True
+
+    def run(self):
+        while self.is_wanted:
+            start = time.monotonic()
+            time.sleep(0.01)
+            self.longest_gap = max(self.longest_gap, time.monotonic() - start)
 
 
 def reach(stage, **facts):
-    time.sleep(0.05)  # The other thread has yet to measure a gap that has only just ended.
-    note(stage, longest_gap=longest_gap, **facts)
+    time.sleep(0.05)  # The bystander has yet to measure a gap that has only just ended.
+    note(stage, longest_gap=bystander.longest_gap, **facts)
+
+
+def finalize():
+    reach("finalizing")
+    bystander.is_wanted = False
+    if bystander.is_alive():
+        bystander.join()  # Its frame would keep this script's objects from being destroyed.
 
 
 def all_reduce():
@@ -47,7 +60,7 @@ def lose_the_peer(step):
     synchronize()
     note("ready")
     wait_for_order(f"go-on-{RANK}")  # Rank 1 is stopped here.
-    threading.Thread(target=tick, daemon=True).start()
+    bystander.start()
     work = all_reduce()
     reach("issued")
     return work
@@ -70,8 +83,9 @@ def train_with_muster():
             step()
             time.sleep(1)  # Or CUDA's queue would fill, and block the host in one of its launches.
     except muster.Error as error:
-        reach("failed", kind=type(error).__name__, text=str(error), hangs=not work.is_completed())
+        reach("failed", kind=type(error).__name__, text=str(error))
     wait_for_order("leave")
+    reach("leaving", hangs=not work.is_completed())
     return experts
 
 
@@ -89,9 +103,12 @@ def drop_everything():
     reach("dropped", was_last=was_last)
 
 
-atexit.register(reach, "finalizing")  # The first to be registered is the last to run.
+bystander = Bystander()
+atexit.register(finalize)  # It runs after Muster's handlers, which are registered later.
 faulthandler.register(signal.SIGUSR1)
 join()
+if not ON_GPU:  # The destructor of PyTorch's Gloo group would wait for its all-reduce.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(dist.group.WORLD))
 gradients = torch.ones(1024, device=DEVICE)
 dist.all_reduce(gradients)  # NCCL is loaded, and the ranks have met, before Muster's timeout runs.
 synchronize()
@@ -100,7 +117,6 @@ if SCENARIO == "pytorch_alone":
     wait_for_order("leave")
 else:
     experts = train_with_muster()
-    reach("leaving")
     if SCENARIO == "eager":
         del experts
         drop_everything()

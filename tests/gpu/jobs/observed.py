@@ -1,6 +1,6 @@
 """A trainer that knows nothing of Muster: `observed.py ddp|fsdp2`.
 
-It trains until its test orders something else: `trace`, `late`, `hang`, `graph` or `end`.
+Its test orders what comes next: `train`, `trace`, `late`, `hang`, `graph` or `end`.
 """
 
 import os
@@ -9,13 +9,13 @@ import time
 
 import torch
 import torch.distributed as dist
-from rank import DEVICE, ON_GPU, RANK, join, note, order, synchronize
+from rank import DEVICE, ON_GPU, RANK, join, note, order, synchronize, wait_for_order
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.profiler import ProfilerActivity, profile, record_function
 
 WIDTH = 128
-LATE_MS = 100
+LATE_MS = 80
 
 
 def delay(late_ms, op):
@@ -26,6 +26,7 @@ def delay(late_ms, op):
 
 
 def load_batch(hangs):
+    time.sleep(0.01)
     while hangs and RANK == 1 and order("next") == "hang":
         time.sleep(0.01)
     return torch.randn(8, WIDTH, device=DEVICE)
@@ -104,7 +105,7 @@ def trace(trainer):
     with profile(activities=activities, record_shapes=True) as profiler:
         trainer.step({})  # The profiler takes longer to start on one rank than on the other.
         for index, op in enumerate(trainer.ops * 2):
-            planted.append((trainer.steps, op, LATE_MS + 30 * index))
+            planted.append((trainer.steps, op, LATE_MS + 20 * index))
             with record_function(f"step {trainer.steps}"):
                 time.sleep(0.005)  # The GPU's clock may be a little off the host's.
                 trainer.step({op: planted[-1][2]})
@@ -132,12 +133,13 @@ def main():
     trainer.step({})
     uuid = str(torch.cuda.get_device_properties(0).uuid) if ON_GPU else None
     note("started", pid=os.getpid(), uuid=uuid, late_ms=LATE_MS)
+    wait_for_order("next")
 
     store = dist.group.WORLD.get_group_store()  # Both ranks must take an order at the same step.
     once = {"trace": trace, "graph": replay_a_graph}
     while True:
         if RANK == 0:
-            store.set(f"order/{trainer.steps}", order("next") or "train")
+            store.set(f"order/{trainer.steps}", order("next"))
         wanted = store.get(f"order/{trainer.steps}").decode()
         if wanted == "end":
             break
