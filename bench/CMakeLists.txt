@@ -4,7 +4,7 @@ function(muster_benchmark name)
 endfunction()
 
 muster_benchmark(kernels_bench muster_device benchmark::benchmark)
-target_sources(kernels_bench PRIVATE rank_of_two.cc)
+target_sources(kernels_bench PRIVATE one_rank.cc)
 muster_benchmark(profiler_bench muster_test_support benchmark::benchmark)
 muster_benchmark(ranks_bench muster_test_support)
 

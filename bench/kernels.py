@@ -4,6 +4,7 @@ kernels.py cpu|cuda RESULTS.json
 """
 
 import json
+import re
 import statistics
 import sys
 import time
@@ -18,24 +19,26 @@ from torch import Tensor
 Work = Callable[[], object]
 
 
-def microseconds(work: Work, device: str) -> float:
-    """As kernels_bench times it: on a GPU, ten launches between two events."""
+def microseconds(sets: list[Work], device: str) -> float:
+    """As kernels_bench times it: on a GPU, launches on each set in turn between two events."""
 
     def once() -> float:
         if device == "cpu":
             start = time.perf_counter()
-            work()
+            sets[0]()
             return (time.perf_counter() - start) * 1e6
+        count = max(10, len(sets))
         first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        work()
+        # The host queues the launches meanwhile, so that Python's own time does not count.
+        torch.cuda._sleep(count * 400_000)
         first.record()
-        for _ in range(10):
-            work()
+        for i in range(count):
+            sets[i % len(sets)]()
         last.record()
         last.synchronize()
-        return float(first.elapsed_time(last)) * 1e3 / 10
+        return float(first.elapsed_time(last)) * 1e3 / count
 
-    return statistics.median([once() for _ in range(9)][2:])
+    return statistics.median([once() for _ in range(7)][2:])
 
 
 def quantize(tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,67 +47,100 @@ def quantize(tokens: Tensor) -> tuple[Tensor, Tensor]:
     return blocks.div_(scales).to(torch.float8_e4m3fn).view(torch.uint8).flatten(1), scales
 
 
-def baselines(shape: str, device: str) -> dict[str, list[Work]]:
-    """The ways to do each kernel's work for rank 0 of two, given the indices."""
-    num_tokens, hidden, num_experts, top_k = map(int, shape.replace("/", "x").split("x"))
-    ids = torch.rand(num_tokens, num_experts, device=device).topk(top_k).indices
-    tokens = torch.randn(num_tokens, hidden, device=device, dtype=torch.bfloat16)
-    is_local = ids < num_experts // 2
-    slots = torch.argsort(ids.flatten(), stable=True)[: int(is_local.sum())]
-    to_rows = slots // top_k
-    to_both = torch.cat([to_rows, (~is_local).any(1).nonzero().flatten()])
+class Side:
+    """Tokens, and the rows that they lead to, given each slot's sort key, or -1 for no row."""
 
-    rows = tokens.index_select(0, to_both)
-    weights = torch.rand(len(rows), 1, device=device, dtype=rows.dtype)
-    # For each slot, its row or its token's place on the wire.
-    gathered = torch.zeros(num_tokens, top_k, dtype=torch.int64, device=device)
-    gathered[to_both[len(slots) :]] = torch.arange(len(slots), len(rows), device=device)[:, None]
-    gathered.view(-1)[slots] = torch.arange(len(slots), device=device)
-    slot_weights = torch.rand(num_tokens, top_k, 1, device=device, dtype=rows.dtype)
+    def __init__(self, keys: Tensor, hidden: int) -> None:
+        keys = keys[(keys >= 0).any(1)]
+        linked = keys >= 0
+        order = torch.argsort(keys[linked], stable=True)
+        self.keys = keys[linked][order]
+        self.token_of_row = linked.nonzero()[:, 0][order]
+        self.rows_by_token = torch.argsort(order)
+        self.first_of_token = linked.sum(1).cumsum(0) - linked.sum(1)
+        self.tokens = torch.randn(len(keys), hidden, device=keys.device, dtype=torch.bfloat16)
+        self.rows = self.expand()
+        self.weights = torch.rand(len(self.rows), device=keys.device, dtype=torch.bfloat16)
 
-    def gather_and_sum() -> Tensor:
-        by_slot = rows.index_select(0, gathered.flatten()).view(num_tokens, top_k, hidden)
-        return by_slot.mul_(slot_weights).sum(1)
+    def expand(self) -> Tensor:
+        return self.tokens.index_select(0, self.token_of_row)
 
-    def reduce_backward() -> tuple[Tensor, Tensor]:
-        gradients = tokens.index_select(0, to_both)
-        return torch.linalg.vecdot(gradients[: len(slots)], rows[: len(slots)]), gradients.mul_(
-            weights
+    def expand_fp8(self) -> list[Tensor]:
+        return [part.index_select(0, self.token_of_row) for part in quantize(self.tokens)]
+
+    def scatter_add(self) -> Tensor:
+        weighted = self.rows * self.weights[:, None]
+        return torch.zeros_like(self.tokens).index_add_(0, self.token_of_row, weighted)
+
+    def bag(self) -> Tensor:
+        return torch.nn.functional.embedding_bag(
+            self.rows_by_token,
+            self.rows,
+            self.first_of_token,
+            mode="sum",
+            per_sample_weights=self.weights,
         )
 
+    def reduce_backward(self, num_local: int) -> tuple[Tensor, Tensor]:
+        gradients = self.expand()
+        local = gradients[:num_local]
+        dots = torch.linalg.vecdot(local, self.rows[:num_local])
+        return dots, local.mul_(self.weights[:num_local, None])
+
+
+def baselines(shape: str, device: str) -> dict[str, list[Work]]:
+    """The ways to do each kernel's work for the middle rank, given the indices."""
+    num_tokens, hidden, num_experts, top_k, num_ranks = map(int, re.split("[x/]", shape))
+    scores = torch.rand(num_ranks, num_tokens, num_experts, device=device)
+    ids = scores.topk(top_k).indices.sort().values
+    owners, rank = ids // (num_experts // num_ranks), num_ranks // 2
+    rows = ids.where(owners == rank, -1)
+    # A token crosses to a rank once. The wire comes after the local rows.
+    crosses = (owners[rank] != rank) & (owners[rank].diff(prepend=owners[rank, :, :1] - 1) > 0)
+    own = Side((num_experts + owners[rank]).where(crosses, rows[rank]), hidden)
+    arrivals = Side(torch.cat([rows[:rank], rows[rank + 1 :]]).flatten(0, 1), hidden)
+    num_local = int((own.keys < num_experts).sum())
+    slots = ids[rank].flatten()
+    ones = torch.ones_like(slots)
+
+    def count() -> tuple[Tensor, Tensor]:
+        counts = slots.new_zeros(num_experts).index_add_(0, slots, ones)
+        return torch.argsort(slots, stable=True), counts
+
     return {
-        "pack": [lambda: tokens.index_select(0, to_both)],
-        "pack_fp8": [lambda: [part.index_select(0, to_both) for part in quantize(tokens)]],
-        "expand": [lambda: tokens.index_select(0, to_rows)],
-        "reduce": [
-            lambda: torch.zeros_like(tokens).index_add_(0, to_both, rows * weights),
-            gather_and_sum,
-        ],
-        "reduce_backward": [reduce_backward],
-        "count": [lambda: (torch.argsort(ids.flatten(), stable=True), ids.flatten().bincount())],
+        "pack": [own.expand],
+        "pack_fp8": [own.expand_fp8],
+        "expand": [arrivals.expand],
+        "reduce": [own.scatter_add, own.bag],
+        "reduce_arrivals": [arrivals.scatter_add, arrivals.bag],
+        "reduce_backward": [lambda: own.reduce_backward(num_local)],
+        "count": [count],
     }
 
 
 def main() -> None:
     device, results = sys.argv[1:]
     torch.set_num_threads(1)
-    works: dict[str, dict[str, list[Work]]] = {}
-    rows = []
+    sets: list[dict[str, list[Work]]] = []
+    rows: list[dict[str, str]] = []
     for result in json.loads(Path(results).read_text())["benchmarks"]:
-        kernel, sizes, experts = result["name"].split("/")[:3]
-        shape = f"{sizes}/{experts}"
-        if shape not in works:
-            works = {shape: baselines(shape, device)}
-        theirs = min(microseconds(work, device) for work in works[shape][kernel])
+        kernel, *sizes = result["name"].split("/")[:4]
+        shape = "/".join(sizes)
+        if rows and rows[-1]["Shape"] != shape:
+            sets.clear()
+        num_sets = int(result["sets"])
+        sets += [baselines(shape, device) for _ in range(num_sets - len(sets))]
+        ways = zip(*(works[kernel] for works in sets[:num_sets]), strict=True)
+        theirs = min(microseconds(list(way), device) for way in ways)
         moves_rows = "of_copy" in result
         rows.append(
             {
                 "Kernel": kernel,
                 "Shape": shape,
-                "Muster, us": f"{result['real_time']:.0f}",
+                "Muster, us": f"{result['real_time']:.1f}",
                 "GB/s": f"{result['bytes_per_second'] / 1e9:.0f}" if moves_rows else "",
                 "Of a copy": f"{result['of_copy']:.0%}" if moves_rows else "",
-                "PyTorch, us": f"{theirs:.0f}",
+                "PyTorch, us": f"{theirs:.1f}",
                 "Faster by": f"{theirs / result['real_time']:.1f}x",
             }
         )

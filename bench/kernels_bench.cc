@@ -2,14 +2,15 @@
 //
 //   kernels_bench [--cuda] [--tiny] [Google Benchmark's flags]
 //
-// Bytes are those read plus those written, and of_copy is the kernel's bandwidth over the copy's.
+// A name is KERNEL/TOKENSxHIDDEN/EXPERTSxTOP_K/RANKS. Bytes are those read plus those written, and
+// of_copy is the kernel's bandwidth over the copy's.
 #include <benchmark/benchmark.h>
 
 #include <algorithm>
 #include <functional>
 #include <iostream>
 
-#include "bench/rank_of_two.h"
+#include "bench/one_rank.h"
 #include "common/must.h"
 
 namespace muster::bench {
@@ -22,16 +23,16 @@ struct Work {
   int64_t bytes;  // 0 for a kernel that is bound by latency.
 };
 
-Work Pack(const kernels::Kernels& kernels, RankOfTwo& rank) {
-  const RankOfTwo::Side& own = rank.own;
+Work Pack(const kernels::Kernels& kernels, OneRank& rank) {
+  const OneRank::Side& own = rank.own;
   const kernels::ExpandRowsArgs args = {own.linked, rank.Rows(own.linked.num_tokens),
                                         rank.Rows(rank.num_rows), rank.Rows(own.num_wired)};
   return {[&kernels, args] { return kernels.ExpandRows(args, nullptr); },
           (own.linked.num_tokens + own.num_rows + own.num_wired) * rank.row_bytes};
 }
 
-Work PackFp8(const kernels::Kernels& kernels, RankOfTwo& rank) {
-  const RankOfTwo::Side& own = rank.own;
+Work PackFp8(const kernels::Kernels& kernels, OneRank& rank) {
+  const OneRank::Side& own = rank.own;
   const int64_t hidden = own.linked.hidden;
   const int64_t scale_bytes = kernels::ScalesPerRow(hidden) * 4;
   const kernels::QuantizeRowsArgs args = {
@@ -44,16 +45,16 @@ Work PackFp8(const kernels::Kernels& kernels, RankOfTwo& rank) {
               (own.num_rows + own.num_wired) * (hidden + scale_bytes)};
 }
 
-Work Expand(const kernels::Kernels& kernels, RankOfTwo& rank) {
-  const RankOfTwo::Side& arrivals = rank.arrivals;
+Work Expand(const kernels::Kernels& kernels, OneRank& rank) {
+  const OneRank::Side& arrivals = rank.arrivals;
   const kernels::ExpandRowsArgs args = {arrivals.linked, rank.Rows(arrivals.linked.num_tokens),
                                         rank.Rows(rank.num_rows)};
   return {[&kernels, args] { return kernels.ExpandRows(args, nullptr); },
           (arrivals.linked.num_tokens + arrivals.num_rows) * rank.row_bytes};
 }
 
-Work Reduce(const kernels::Kernels& kernels, RankOfTwo& rank) {
-  const RankOfTwo::Side& own = rank.own;
+Work Reduce(const kernels::Kernels& kernels, OneRank& rank) {
+  const OneRank::Side& own = rank.own;
   const kernels::ReduceRowsArgs args = {own.linked, rank.Rows(rank.num_rows),
                                         static_cast<float*>(rank.Allocate(rank.num_rows * 4)),
                                         rank.Rows(own.num_wired), rank.Rows(own.linked.num_tokens)};
@@ -61,8 +62,18 @@ Work Reduce(const kernels::Kernels& kernels, RankOfTwo& rank) {
           (own.linked.num_tokens + own.num_rows + own.num_wired) * rank.row_bytes};
 }
 
-Work ReduceBackward(const kernels::Kernels& kernels, RankOfTwo& rank) {
-  const RankOfTwo::Side& own = rank.own;
+// What a rank sends back in a combine.
+Work ReduceArrivals(const kernels::Kernels& kernels, OneRank& rank) {
+  const OneRank::Side& arrivals = rank.arrivals;
+  const kernels::ReduceRowsArgs args = {arrivals.linked, rank.Rows(rank.num_rows),
+                                        static_cast<float*>(rank.Allocate(rank.num_rows * 4)),
+                                        nullptr, rank.Rows(arrivals.linked.num_tokens)};
+  return {[&kernels, args] { return kernels.ReduceRows(args, nullptr); },
+          (arrivals.linked.num_tokens + arrivals.num_rows) * rank.row_bytes};
+}
+
+Work ReduceBackward(const kernels::Kernels& kernels, OneRank& rank) {
+  const OneRank::Side& own = rank.own;
   const kernels::ExpandWeightedArgs args = {{own.linked, rank.Rows(own.linked.num_tokens),
                                              rank.Rows(rank.num_rows), rank.Rows(own.num_wired)},
                                             rank.Rows(rank.num_rows),
@@ -73,7 +84,7 @@ Work ReduceBackward(const kernels::Kernels& kernels, RankOfTwo& rank) {
           (own.linked.num_tokens + 2 * own.num_rows + own.num_wired) * rank.row_bytes};
 }
 
-Work Count(const kernels::Kernels& kernels, RankOfTwo& rank) {
+Work Count(const kernels::Kernels& kernels, OneRank& rank) {
   const kernels::Routes& routes = rank.routes;
   const size_t count_bytes = kernels::CountTable::BytesPerRank(routes.placement);
   const kernels::CountRoutesArgs args = {
@@ -86,40 +97,74 @@ Work Count(const kernels::Kernels& kernels, RankOfTwo& rank) {
   return {[&kernels, args] { return kernels.CountRoutes(args, nullptr); }, 0};
 }
 
-// On a GPU, several launches run back to back between the events, which hides the first one's
-// delay.
-double SecondsPerLaunch(Device& device, const std::function<Status()>& launch) {
-  const int count = device.is_async() ? 10 : 1;
+Work Copy(Device& device, OneRank& rank, int64_t bytes) {
+  void* to = rank.Allocate(bytes / 2);
+  const void* from = rank.Allocate(bytes / 2);
+  return {[=, &device] { return device.Copy(to, from, bytes / 2, nullptr); }, bytes};
+}
+
+// How a kind of device is measured.
+struct Method {
+  std::vector<Shape> shapes;
+  int iterations;
+  int min_launches;  // Between two events.
+  // Launches take turns on sets of buffers that add up to this, so that none finds its data in a
+  // cache. A copy of this size also runs first, and the host queues the launches meanwhile.
+  int64_t cold_bytes;
+};
+
+const Method kOnGpu = {{{4096, 7168, 256, 8, 8},
+                        {4096, 7168, 256, 8, 64},
+                        {4096, 4096, 8, 2, 8},
+                        {4096, 2048, 64, 8, 8},
+                        {128, 7168, 256, 8, 8}},
+                       /*iterations=*/15,
+                       /*min_launches=*/10,
+                       /*cold_bytes=*/int64_t{512} << 20};
+const Method kOnCpu = {
+    {{4096, 7168, 256, 8, 2}, {4096, 4096, 8, 2, 2}, {128, 7168, 256, 8, 2}}, 30, 1, 0};
+const Method kTiny = {{{4, 128, 8, 2, 4}}, 1, 1, 0};
+
+double SecondsPerLaunch(Device& device, const Work& delay, const std::vector<Work>& sets,
+                        int min_launches) {
+  const int count = std::max(min_launches, static_cast<int>(sets.size()));
   const auto start = Must(device.NewEvent(Device::EventKind::kTimed));
   const auto end = Must(device.NewEvent(Device::EventKind::kTimed));
-  if (device.is_async()) Must(launch());
+  for (int i = 0; i < count; i += 10) Must(delay.launch());
   Must(start->Record(nullptr));
-  for (int i = 0; i < count; ++i) Must(launch());
+  for (int i = 0; i < count; ++i) Must(sets[i % sets.size()].launch());
   Must(end->Record(nullptr));
   while (!Must(end->IsDone())) {
   }
   return static_cast<double>(Must(end->NanosecondsSince(*start))) * 1e-9 / count;
 }
 
-using MakeWork = Work (*)(const kernels::Kernels&, RankOfTwo&);
+using MakeWork = Work (*)(const kernels::Kernels&, OneRank&);
 
 // The kernel and the copy take turns, so that both see the same machine.
-void Measure(benchmark::State& state, Device* device, const Shape& shape, MakeWork make_work) {
-  RankOfTwo rank(*device, shape);
-  const Work work = make_work(device->kernels(), rank);
-  void* to = rank.Allocate(work.bytes / 2);
-  const void* from = rank.Allocate(work.bytes / 2);
-  const auto copy = [&] { return device->Copy(to, from, work.bytes / 2, nullptr); };
+void Measure(benchmark::State& state, Device* device, const Method& method, const Shape& shape,
+             MakeWork make_work) {
+  OneRank rank(*device, shape);
+  std::vector<Work> works;
+  std::vector<Work> copies;
+  int64_t bytes = 0;
+  do {
+    bytes = works.emplace_back(make_work(device->kernels(), rank)).bytes;
+    copies.push_back(Copy(*device, rank, bytes));
+  } while (bytes > 0 && std::ssize(works) * bytes < method.cold_bytes);
+  const Work delay = Copy(*device, rank, method.cold_bytes);
+
   std::vector<double> ratios;
   for ([[maybe_unused]] auto iteration : state) {
-    const double seconds = SecondsPerLaunch(*device, work.launch);
+    const double seconds = SecondsPerLaunch(*device, delay, works, method.min_launches);
     state.SetIterationTime(seconds);
-    ratios.push_back(SecondsPerLaunch(*device, copy) / seconds);
+    ratios.push_back(SecondsPerLaunch(*device, delay, copies, method.min_launches) / seconds);
   }
-  if (work.bytes == 0) return;
+  state.counters["sets"] = static_cast<double>(works.size());
+  if (bytes == 0) return;
   std::ranges::sort(ratios);
   state.counters["of_copy"] = ratios[ratios.size() / 2];
-  state.SetBytesProcessed(state.iterations() * work.bytes);
+  state.SetBytesProcessed(state.iterations() * bytes);
 }
 
 int Main(std::vector<std::string_view> flags) {
@@ -127,19 +172,19 @@ int Main(std::vector<std::string_view> flags) {
   const bool tiny = std::erase(flags, "--tiny") > 0;
   if (!flags.empty()) throw std::runtime_error(StrCat("unknown flag ", flags[0]));
   const auto device = Must(Device::Open(cuda ? DeviceKind::kCuda : DeviceKind::kCpu, 0));
-  std::vector<Shape> shapes = {{4096, 7168, 256, 8}, {4096, 4096, 8, 2}, {128, 7168, 256, 8}};
-  if (tiny) shapes = {{4, 128, 8, 2}};
-  for (const Shape& shape : shapes) {
+  const Method& method = tiny ? kTiny : cuda ? kOnGpu : kOnCpu;
+  for (const Shape& shape : method.shapes) {
     for (const auto& [name, make_work] : {std::pair<std::string, MakeWork>("pack", Pack),
                                           {"pack_fp8", PackFp8},
                                           {"expand", Expand},
                                           {"reduce", Reduce},
+                                          {"reduce_arrivals", ReduceArrivals},
                                           {"reduce_backward", ReduceBackward},
                                           {"count", Count}}) {
       benchmark::RegisterBenchmark(StrCat(name, "/", shape.Name()).c_str(), Measure, device.get(),
-                                   shape, make_work)
+                                   method, shape, make_work)
           ->UseManualTime()
-          ->Iterations(tiny ? 1 : 30)
+          ->Iterations(method.iterations)
           ->Unit(benchmark::kMicrosecond);
     }
   }

@@ -7,19 +7,21 @@
 namespace muster::kernels {
 namespace {
 
-struct ExpandPacksArgs {
+template <typename P>
+using CopiedSegment = Segment<P, 4>;
+
+struct ExpandWordsArgs {
   ExpandRowsArgs expand;
-  int64_t row_packs;
+  int64_t row_words;
 };
 
 template <typename P>
-__global__ void ExpandSegments(ExpandPacksArgs args) {
+__global__ void ExpandSegments(ExpandWordsArgs args) {
   const ExpandRowsArgs& expand = args.expand;
-  const Segment<P> segment(args.row_packs);
+  const CopiedSegment<P> segment(args.row_words);
   const TokenLinks links(expand.linked, segment.token());
   if (links[0].is_none()) return;
-  P packs[kPacksPerLane];
-  segment.Load(expand.tokens, segment.token(), packs);
+  const auto packs = segment.Load(expand.tokens, segment.token());
   for (int32_t k = 0; !links[k].is_none(); ++k) {
     const Link link = links[k];
     segment.Store(packs, link.is_row() ? expand.rows : expand.wire, link.index());
@@ -65,9 +67,9 @@ Status CudaKernels::ExpandRows(const ExpandRowsArgs& args, Stream stream) const 
     return RowsAlign(bytes, row_bytes, {args.tokens, args.rows, args.wire});
   };
   const auto launch = [&]<typename P>(P) {
-    const auto row_packs = static_cast<int64_t>(row_bytes / sizeof(P));
-    return LaunchWarps(ExpandSegments<P>, args.linked.num_tokens * Segment<P>::PerRow(row_packs),
-                       stream, ExpandPacksArgs{args, row_packs});
+    const auto row_words = static_cast<int64_t>(row_bytes / sizeof(typename P::Word));
+    const int64_t num_warps = args.linked.num_tokens * CopiedSegment<P>::PerRow(row_words);
+    return LaunchWarps(ExpandSegments<P>, num_warps, stream, ExpandWordsArgs{args, row_words});
   };
   if (aligned(kVectorBytes)) return launch(Vector<uint32_t>());
   if (aligned(4)) return launch(Pack<uint32_t, 1>());

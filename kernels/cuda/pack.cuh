@@ -15,33 +15,65 @@ namespace muster::kernels {
 
 inline constexpr int kVectorBytes = 16;
 
-// `kCount` adjacent elements: 128 bits, or one element on the tail path.
+// The same bits. Unlike BitCast, it takes CUDA's 16-bit types, which have their own constructors.
+template <typename To, typename From>
+__device__ To As(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof(to));
+  return to;
+}
+
+// `kCount` adjacent elements: 128 bits, or one element on the tail path. They are kept as words,
+// because the compiler gives each 16-bit element of an array a whole register.
 template <typename T, int kCount>
 struct alignas(sizeof(T) * kCount) Pack {
   static constexpr int kSize = kCount;
+  static constexpr int kBytes = sizeof(T) * kCount;
+
+  using Word = std::conditional_t<(kBytes >= 4), uint32_t,
+                                  std::conditional_t<kBytes == 2, uint16_t, uint8_t>>;
+  // Going through a built-in type keeps the compiler from splitting the access.
+  using Access = std::conditional_t<kBytes == kVectorBytes, uint4, Word>;
+  static constexpr int kPerWord = sizeof(Word) / sizeof(T);
 
   // Only for memory that the kernel does not write.
   __device__ static Pack Load(const void* base, int64_t index) {
-    Pack pack;
-    const Word word = __ldg(static_cast<const Word*>(base) + index);
-    memcpy(static_cast<void*>(&pack), &word, sizeof(word));
-    return pack;
+    return As<Pack>(__ldg(static_cast<const Access*>(base) + index));
   }
   __device__ void Store(void* base, int64_t index) const {
-    Word word;
-    memcpy(&word, this, sizeof(word));
-    static_cast<Word*>(base)[index] = word;
+    static_cast<Access*>(base)[index] = As<Access>(*this);
   }
 
-  __device__ float Get(int i) const { return static_cast<float>(elements[i]); }
-  __device__ void Set(int i, float value) { elements[i] = static_cast<T>(value); }
+  // Rounds `kSize` values to the nearest.
+  __device__ static Pack Of(const float* values) {
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < kSize; i += kPerWord) {
+      Word& word = pack.words[i / kPerWord];
+      if constexpr (kPerWord == 1) {
+        word = As<Word>(static_cast<T>(values[i]));
+      } else if constexpr (std::is_same_v<T, __half>) {
+        word = As<Word>(__floats2half2_rn(values[i], values[i + 1]));
+      } else {
+        word = As<Word>(__floats2bfloat162_rn(values[i], values[i + 1]));
+      }
+    }
+    return pack;
+  }
 
-  // Going through a built-in type keeps the compiler from splitting the access.
-  using Word =
-      std::conditional_t<(kCount > 1), uint4,
-                         std::conditional_t<sizeof(T) == 4, uint32_t,
-                                            std::conditional_t<sizeof(T) == 2, uint16_t, uint8_t>>>;
-  T elements[kCount];
+  __device__ float Get(int i) const {
+    const Word word = words[i / kPerWord];
+    if constexpr (kPerWord == 1) {
+      return static_cast<float>(As<T>(word));
+    } else if constexpr (std::is_same_v<T, __half>) {
+      return i % 2 == 0 ? __low2float(As<__half2>(word)) : __high2float(As<__half2>(word));
+    } else {
+      return As<float>(i % 2 == 0 ? word << 16 : word & 0xFFFF0000);
+    }
+  }
+
+  Word words[kCount / kPerWord];
 };
 
 template <typename T>

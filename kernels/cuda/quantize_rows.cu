@@ -50,7 +50,7 @@ class Run {
       return ToFloat8x2(Get(i) * scale.to_fp8, Get(i + 1) * scale.to_fp8);
     };
 #pragma unroll
-    for (int i = 0; i < kRunSize; i += 4) bytes_.elements[i / 4] = pair(i) | pair(i + 2) << 16;
+    for (int i = 0; i < kRunSize; i += 4) bytes_.words[i / 4] = pair(i) | pair(i + 2) << 16;
   }
 
   __device__ void Store(void* rows, float* scales, int64_t row, int64_t hidden) const {
@@ -64,7 +64,7 @@ class Run {
     } else {
 #pragma unroll
       for (int i = 0; i < kRunSize; ++i) {
-        if (column_ + i < hidden) to[i] = static_cast<uint8_t>(bytes_.elements[i / 4] >> i % 4 * 8);
+        if (column_ + i < hidden) to[i] = static_cast<uint8_t>(bytes_.words[i / 4] >> i % 4 * 8);
       }
     }
   }

@@ -8,8 +8,6 @@
 
 namespace muster::kernels {
 
-inline constexpr int kPacksPerLane = 4;  // Independent loads, which hide each other's latency.
-
 // A token's links, up to the first that leads nowhere.
 class TokenLinks {
  public:
@@ -25,44 +23,64 @@ class TokenLinks {
   int32_t size_;
 };
 
-// The calling lane's share of its warp's segment. Adjacent lanes have adjacent packs.
-template <typename P>
+// The calling lane's share of its warp's segment: `kPacks` packs, whose loads hide each other's
+// latency. Adjacent lanes have adjacent packs.
+template <typename P, int kPacks>
 class Segment {
  public:
-  using Packs = P[kPacksPerLane];
+  static constexpr int kSize = kPacks * P::kSize;  // Elements for each lane.
 
-  __host__ __device__ static int64_t PerRow(int64_t row_packs) {
-    return CeilDiv(row_packs, kPacksPerLane * kWarpSize);
+  struct Packs {
+    __device__ static Packs Of(const float (&values)[kSize]) {
+      Packs rounded;
+#pragma unroll
+      for (int p = 0; p < kPacks; ++p) rounded.packs[p] = P::Of(values + p * P::kSize);
+      return rounded;
+    }
+    __device__ float Get(int i) const { return packs[i / P::kSize].Get(i % P::kSize); }
+
+    P packs[kPacks];
+  };
+
+  // `row_size` counts elements, here and below.
+  __host__ __device__ static int64_t PerRow(int64_t row_size) {
+    return CeilDiv(row_size, kSize * kWarpSize);
   }
 
-  __device__ explicit Segment(int64_t row_packs)
-      : row_packs_(row_packs),
-        token_(WarpIndex() / PerRow(row_packs)),
-        first_(WarpIndex() % PerRow(row_packs) * kPacksPerLane * kWarpSize + Lane()) {}
+  __device__ explicit Segment(int64_t row_size)
+      : row_packs_(row_size / P::kSize),
+        token_(WarpIndex() / PerRow(row_size)),
+        first_(WarpIndex() % PerRow(row_size) * kPacks * kWarpSize + Lane()),
+        left_(static_cast<int32_t>(Min<int64_t>(row_packs_ - first_, kPacks * kWarpSize))) {}
 
   __device__ int64_t token() const { return token_; }
 
   // Packs past the end of the row read as zeros.
-  __device__ void Load(const void* base, int64_t row, Packs& packs) const {
+  __device__ Packs Load(const void* base, int64_t row) const {
+    Packs loaded = {};
 #pragma unroll
-    for (int p = 0; p < kPacksPerLane; ++p) {
-      packs[p] = column(p) < row_packs_ ? P::Load(base, row * row_packs_ + column(p)) : P();
+    for (int p = 0; p < kPacks; ++p) {
+      if (p * kWarpSize < left_) loaded.packs[p] = P::Load(base, IndexOf(row, p));
     }
+    return loaded;
   }
 
-  __device__ void Store(const Packs& packs, void* base, int64_t row) const {
+  __device__ void Store(const Packs& stored, void* base, int64_t row) const {
 #pragma unroll
-    for (int p = 0; p < kPacksPerLane; ++p) {
-      if (column(p) < row_packs_) packs[p].Store(base, row * row_packs_ + column(p));
+    for (int p = 0; p < kPacks; ++p) {
+      if (p * kWarpSize < left_) stored.packs[p].Store(base, IndexOf(row, p));
     }
   }
 
  private:
-  __device__ int64_t column(int p) const { return first_ + int64_t{p} * kWarpSize; }
+  __device__ int64_t IndexOf(int64_t row, int p) const {
+    return row * row_packs_ + first_ + int64_t{p} * kWarpSize;
+  }
 
   int64_t row_packs_;
   int64_t token_;
   int64_t first_;
+  int32_t left_;  // Packs from `first_` to the end of the row, or of the segment.
 };
 
 }  // namespace muster::kernels

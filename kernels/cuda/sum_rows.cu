@@ -5,70 +5,91 @@
 namespace muster::kernels {
 namespace {
 
+// An element of a sum takes a register, and so these segments are shorter than those of a copy.
+template <typename P>
+using ReducedSegment = Segment<P, 2>;
+template <typename P>
+using WeightedSegment = Segment<P, 2>;
+
+constexpr int kTermsInFlight = 2;
+
 // An fp32 sum of segments, in registers.
 template <typename P>
-struct SegmentSum {
-  __device__ void Add(const P (&packs)[kPacksPerLane], float weight) {
+class SegmentSum {
+ public:
+  using Packs = typename ReducedSegment<P>::Packs;
+
+  __device__ void Add(const Packs& term, float weight) {
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) values[i] += weight * packs[i / P::kSize].Get(i % P::kSize);
+    for (int i = 0; i < kSize; ++i) values_[i] += weight * term.Get(i);
   }
 
-  __device__ void Add(const Segment<P>& segment, const void* base, Link link, float weight) {
-    P packs[kPacksPerLane];
-    segment.Load(base, link.index(), packs);
-    Add(packs, weight);
-  }
-
-  __device__ void Round(P (&packs)[kPacksPerLane]) const {
+  // Adds, in order, the rows of `base` that `links[begin]` up to `links[end]` lead to. Null
+  // `weights` are ones.
+  __device__ void AddLinked(const ReducedSegment<P>& segment, const TokenLinks& links,
+                            int32_t begin, int32_t end, const void* base, const float* weights) {
+#pragma unroll 1
+    for (int32_t k = begin; k < end; k += kTermsInFlight) {
+      Packs terms[kTermsInFlight] = {};
+      float term_weights[kTermsInFlight] = {};
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) packs[i / P::kSize].Set(i % P::kSize, values[i]);
+      for (int t = 0; t < kTermsInFlight; ++t) {
+        if (k + t >= end) continue;
+        const int64_t row = links[k + t].index();
+        terms[t] = segment.Load(base, row);
+        term_weights[t] = weights != nullptr ? weights[row] : 1;
+      }
+#pragma unroll
+      for (int t = 0; t < kTermsInFlight; ++t) Add(terms[t], term_weights[t]);
+    }
   }
 
-  static constexpr int kSize = kPacksPerLane * P::kSize;
-  float values[kSize] = {};
+  __device__ Packs Rounded() const { return Packs::Of(values_); }
+
+ private:
+  static constexpr int kSize = ReducedSegment<P>::kSize;
+  float values_[kSize] = {};
 };
 
 // The local rows are summed first and kept rounded, so that one sum at a time holds registers.
 template <typename P>
 __global__ void ReduceSegments(ReduceRowsArgs args) {
-  const Segment<P> segment(args.linked.hidden / P::kSize);
+  const ReducedSegment<P> segment(args.linked.hidden);
   const TokenLinks links(args.linked, segment.token());
   if (segment.token() >= args.linked.num_tokens) return;
   if (args.skip_unlinked && links[0].is_none()) return;
 
-  int32_t first_row = 0;
-  while (links[first_row].is_wire()) ++first_row;
-  int32_t k = first_row;
-  SegmentSum<P> local;
-  for (; links[k].is_row(); ++k) {
-    const Link row = links[k];
-    local.Add(segment, args.rows, row, args.weights != nullptr ? args.weights[row.index()] : 1);
-  }
-  P packs[kPacksPerLane];
-  local.Round(packs);
+  // The links lead to lower ranks, then to local rows, and then to higher ranks.
+  int32_t rows_begin = 0;
+  while (links[rows_begin].is_wire()) ++rows_begin;
+  int32_t rows_end = rows_begin;
+  while (links[rows_end].is_row()) ++rows_end;
+  int32_t end = rows_end;
+  while (links[end].is_wire()) ++end;
 
-  if (first_row > 0 || links[k].is_wire()) {
+  SegmentSum<P> local;
+  local.AddLinked(segment, links, rows_begin, rows_end, args.rows, args.weights);
+  auto rounded = local.Rounded();
+  if (rows_begin > 0 || end > rows_end) {
     SegmentSum<P> sum;
-    for (int32_t lower = 0; lower < first_row; ++lower) {
-      sum.Add(segment, args.wire, links[lower], 1);
-    }
-    sum.Add(packs, 1);
-    for (; links[k].is_wire(); ++k) sum.Add(segment, args.wire, links[k], 1);
-    sum.Round(packs);
+    sum.AddLinked(segment, links, 0, rows_begin, args.wire, nullptr);
+    sum.Add(rounded, 1);
+    sum.AddLinked(segment, links, rows_end, end, args.wire, nullptr);
+    rounded = sum.Rounded();
   }
-  segment.Store(packs, args.tokens, segment.token());
+  segment.Store(rounded, args.tokens, segment.token());
 }
 
 // A dot product spans a row's segments. So each warp leaves its part, for each of its token's
 // links, in a workspace of [N, segments, K], and a second kernel adds the parts in order.
 template <typename P>
 __global__ void ExpandWeightedSegments(ExpandWeightedArgs args) {
+  using Packs = typename WeightedSegment<P>::Packs;
   const ExpandRowsArgs& expand = args.gradients;
-  const Segment<P> segment(expand.linked.hidden / P::kSize);
+  const WeightedSegment<P> segment(expand.linked.hidden);
   const TokenLinks links(expand.linked, segment.token());
   if (links[0].is_none()) return;
-  P gradient[kPacksPerLane];
-  segment.Load(expand.tokens, segment.token(), gradient);
+  const Packs gradient = segment.Load(expand.tokens, segment.token());
 
   for (int32_t k = 0; !links[k].is_none(); ++k) {
     const Link link = links[k];
@@ -76,17 +97,16 @@ __global__ void ExpandWeightedSegments(ExpandWeightedArgs args) {
       segment.Store(gradient, expand.wire, link.index());
       continue;
     }
-    P packs[kPacksPerLane];
-    segment.Load(args.rows, link.index(), packs);
+    const Packs row = segment.Load(args.rows, link.index());
     const float weight = args.weights[link.index()];
+    float weighted[WeightedSegment<P>::kSize];
     float dot = 0;
 #pragma unroll
-    for (int i = 0; i < kPacksPerLane * P::kSize; ++i) {
-      const float value = gradient[i / P::kSize].Get(i % P::kSize);
-      dot += value * packs[i / P::kSize].Get(i % P::kSize);
-      packs[i / P::kSize].Set(i % P::kSize, weight * value);
+    for (int i = 0; i < WeightedSegment<P>::kSize; ++i) {
+      weighted[i] = weight * gradient.Get(i);
+      dot += gradient.Get(i) * row.Get(i);
     }
-    segment.Store(packs, expand.rows, link.index());
+    segment.Store(Packs::Of(weighted), expand.rows, link.index());
     dot = WarpSum(dot);
     if (Lane() == 0) {
       static_cast<float*>(args.workspace)[WarpIndex() * expand.linked.top_k + k] = dot;
@@ -130,14 +150,14 @@ Status CudaKernels::ReduceRows(const ReduceRowsArgs& args, Stream stream) const 
   const LinkedTokens& linked = args.linked;
   const bool vector = IsVector(linked, {args.tokens, args.rows, args.wire});
   return WithPack(linked.dtype, vector, [&]<typename P>(P) {
-    const int64_t num_segments = Segment<P>::PerRow(linked.hidden / P::kSize);
+    const int64_t num_segments = ReducedSegment<P>::PerRow(linked.hidden);
     return LaunchWarps(ReduceSegments<P>, linked.num_tokens * num_segments, stream, args);
   });
 }
 
 // Enough for the tail path, which has the most segments.
 size_t CudaKernels::DotWorkspaceBytes(const LinkedTokens& linked) const {
-  return linked.num_tokens * Segment<Pack<float, 1>>::PerRow(linked.hidden) * linked.top_k *
+  return linked.num_tokens * WeightedSegment<Pack<float, 1>>::PerRow(linked.hidden) * linked.top_k *
          sizeof(float);
 }
 
@@ -148,7 +168,7 @@ Status CudaKernels::ExpandWeighted(const ExpandWeightedArgs& args, Stream stream
   const int64_t hidden = linked.hidden;
   return WithPack(
       linked.dtype, IsVector(linked, {tokens, rows, wire, args.rows}), [&]<typename P>(P) {
-        const int64_t num_segments = Segment<P>::PerRow(hidden / P::kSize);
+        const int64_t num_segments = WeightedSegment<P>::PerRow(hidden);
         MUSTER_RETURN_IF_ERROR(
             LaunchWarps(ExpandWeightedSegments<P>, num_tokens * num_segments, stream, args));
         return LaunchThreads(AddDots, num_links, stream, AddDotsArgs{args, num_segments});

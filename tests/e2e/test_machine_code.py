@@ -47,6 +47,14 @@ def test_no_kernel_has_a_stack_or_spills(architecture):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_row_kernels_leave_room_for_32_warps_on_an_sm(architecture):
+    kernels = dump(architecture, "-res-usage")
+    for wanted in VECTOR_KERNELS:
+        (usage,) = (usage for name, usage in kernels.items() if wanted in name)
+        assert int(re.search(r"REG:(\d+)", usage)[1]) <= 64, wanted
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_rows_move_128_bits_at_a_time(architecture):
     kernels = dump(architecture, "-sass")
     for wanted in VECTOR_KERNELS:

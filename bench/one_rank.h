@@ -14,10 +14,12 @@ struct Shape {
   int hidden;
   int num_experts;
   int top_k;
+  int num_ranks;
 };
 
-// The buffers and the links that rank 0 of two has in a bf16 dispatch with uniform routing.
-class RankOfTwo {
+// The buffers and the links that the middle rank of a group has in a bf16 dispatch with uniform
+// routing.
+class OneRank {
  public:
   // Tokens, and how many of their links are of each kind.
   struct Side {
@@ -26,7 +28,7 @@ class RankOfTwo {
     int64_t num_wired = 0;
   };
 
-  RankOfTwo(internal::Device& device, const Shape& shape);
+  OneRank(internal::Device& device, const Shape& shape);
 
   // Filled with small, ordinary numbers, and kept for as long as this is.
   void* Allocate(size_t bytes);
