@@ -46,6 +46,7 @@ if(MUSTER_CUDA STREQUAL "SIMULATED")
 
   muster_test(simulator_test LIBRARIES muster_common)
   muster_cuda_sources(simulator_test sim/simulator_test.cu)
+  muster_test(simulated_nccl_test SOURCES sim/nccl_test.cc LIBRARIES muster_cudart)
 endif()
 
 if(MUSTER_PROGRAMS)

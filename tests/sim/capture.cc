@@ -105,8 +105,7 @@ cudaError_t Await(CUstream_st& stream, const Recording& recording) {
   if (recording.capture == nullptr) {
     if (stream.capture != nullptr) return cudaErrorStreamCaptureIsolation;
     stream.tasks.emplace_back([other = recording.stream, position = recording.position] {
-      RunTasks(*other, position);
-      return other->num_finished >= position;
+      return Advance(*other, position);
     });
     return cudaSuccess;
   }

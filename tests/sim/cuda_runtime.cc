@@ -1,6 +1,8 @@
 // The part of the CUDA runtime that Muster and its tests use, behind the real header.
 #include <cstring>
 
+#include <cuda.h>
+
 #include "tests/sim/capture.h"
 #include "tests/sim/memory.h"
 #include "tests/sim/threads.h"
@@ -56,12 +58,12 @@ const char* cudaGetErrorString(cudaError_t error) {
 }
 
 cudaError_t cudaGetDeviceCount(int* count) {
-  *count = kNumDevices;
-  return cudaSuccess;
+  cuDeviceGetCount(count);
+  return *count > 0 ? cudaSuccess : cudaErrorNoDevice;
 }
 
 cudaError_t cudaSetDevice(int device) {
-  if (device < 0 || device >= kNumDevices) return cudaErrorInvalidDevice;
+  if (CUdevice handle = 0; cuDeviceGet(&handle, device) != CUDA_SUCCESS) return cudaErrorInvalidDevice;
   CurrentDevice() = device;
   return cudaSuccess;
 }

@@ -30,17 +30,6 @@ Machine& TheMachine() {
 
 }  // namespace
 
-bool RunTasks(CUstream_st& stream, uint64_t count) {
-  const uint64_t before = stream.num_finished;
-  if (before >= count || stream.tasks.empty() || TheMachine().paused[stream.device]) return false;
-  const DeviceAccess access(stream.device);
-  while (stream.num_finished < count && stream.tasks.front()()) {
-    stream.tasks.pop_front();
-    ++stream.num_finished;
-  }
-  return stream.num_finished > before;
-}
-
 Lock LockMachine() { return Lock(TheMachine().mutex); }
 
 void Require(bool holds, std::string_view broken_rule) {
@@ -83,12 +72,12 @@ CUstream_st& StreamOf(cudaStream_t handle) {
 }
 
 bool Advance(CUstream_st& stream, uint64_t count) {
-  for (bool progress = true; progress && stream.num_finished < count;) {
-    progress = RunTasks(stream, count);
-    if (progress || TheMachine().paused[stream.device]) continue;
-    for (const auto& other : TheMachine().streams) {
-      if (other->device != stream.device) progress |= RunTasks(*other, other->num_finished + 1);
-    }
+  if (stream.num_finished >= count) return true;
+  if (stream.tasks.empty() || TheMachine().paused[stream.device]) return false;
+  const DeviceAccess access(stream.device);
+  while (stream.num_finished < count && stream.tasks.front()()) {
+    stream.tasks.pop_front();
+    ++stream.num_finished;
   }
   return stream.num_finished >= count;
 }
@@ -99,15 +88,20 @@ void AdvanceDevice(int device) {
   }
 }
 
-void Finish(Lock& lock, CUstream_st& stream) {
-  Require(stream.capture == nullptr, "the host waits for a stream that is being captured");
+void WaitUntil(Lock& lock, std::string_view hang, const std::function<bool()>& condition) {
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(60);
-  for (const uint64_t count = stream.num_queued(); !Advance(stream, count);) {
-    Require(std::chrono::steady_clock::now() < deadline, "a blocking wait for a stream has hung");
+  while (!condition()) {
+    Require(std::chrono::steady_clock::now() < deadline, hang);
     lock.unlock();
     std::this_thread::sleep_for(std::chrono::microseconds(100));
     lock.lock();
   }
+}
+
+void Finish(Lock& lock, CUstream_st& stream) {
+  Require(stream.capture == nullptr, "the host waits for a stream that is being captured");
+  WaitUntil(lock, "a blocking wait for a stream has hung",
+            [&, count = stream.num_queued()] { return Advance(stream, count); });
 }
 
 void FinishDevice(Lock& lock, int device) {

@@ -1,4 +1,5 @@
-// The simulated machine's streams. It has no thread of its own: whoever waits runs the work.
+// The simulated machine's streams. Work runs on whichever thread waits for it, or stands in for a
+// peer that does.
 #pragma once
 
 #include <deque>
@@ -41,6 +42,9 @@ Lock LockMachine();
 // Ends the process if a rule is broken.
 void Require(bool holds, std::string_view broken_rule);
 
+// Releases the lock between tries. After a minute it ends the process, with `hang` as the reason.
+void WaitUntil(Lock& lock, std::string_view hang, const std::function<bool()>& condition);
+
 // The calling thread's.
 int& CurrentDevice();
 
@@ -48,9 +52,6 @@ cudaStream_t NewStream(int device);
 // Null means the current device's default stream.
 CUstream_st& StreamOf(cudaStream_t handle);
 
-// Runs one stream until `count` of its tasks have finished, or one has to wait. Returns whether any
-// task finished.
-bool RunTasks(CUstream_st& stream, uint64_t count);
 // Runs a stream until `count` of its tasks have finished, and other streams only as far as it has
 // to wait for them. False if it cannot get there yet.
 bool Advance(CUstream_st& stream, uint64_t count);

@@ -5,7 +5,7 @@ if(MUSTER_HAS_CUDA)
   target_link_libraries(muster_checks PUBLIC muster_cudart)
 endif()
 
-if(MUSTER_PROGRAMS)
+if(MUSTER_PROGRAMS OR MUSTER_CUDA STREQUAL "SIMULATED")
   find_package(nlohmann_json REQUIRED)
   add_executable(muster-selftest main.cc report.cc)
   target_link_libraries(muster-selftest PRIVATE muster_checks nlohmann_json::nlohmann_json)

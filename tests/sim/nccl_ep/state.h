@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "tests/sim/capture.h"
-#include "tests/sim/nccl_peek.h"
+#include "tests/sim/nccl/peek.h"
 
 struct ncclEpGroup {  // NOLINT(readability-identifier-naming)
   bool is_eager() const { return config.max_recv_tokens_per_rank == NCCL_EP_AUTO; }
