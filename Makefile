@@ -10,7 +10,9 @@ KIT ?= build/gpu-kit
 HAS_CUDA = grep -qs 'MUSTER_FOUND_CUDA:INTERNAL=ON' build/CMakeCache.txt
 # Without cached bytecode, every worker would compile PyTorch again.
 PYTEST = PYTHONDONTWRITEBYTECODE= .venv/bin/pytest
-NEEDS_SIM = tests/e2e/test_gpu_check.py
+NEEDS_SIM = tests/e2e/test_gpu_check.py tests/e2e/test_simulated_gpu.py
+# Each run of tests leaves a JUnit file here, in which .ci/run looks for skips.
+REPORTS = $(CURDIR)/build/reports
 
 .PHONY: build python package demo test test-deploy fuzz soak bench gpu-kit gpu-check gpu-rehearsal lint format clean
 .NOTPARALLEL:
@@ -33,15 +35,17 @@ demo: build
 
 test:
 	@scripts/setup.sh test
+	@rm -rf "$(REPORTS)" && mkdir -p "$(REPORTS)"
 	$(call compile,release)
 	@# These tests often wait, so the other presets are built meanwhile. A failed build fails again
 	@# below, where it is seen.
 	@if $(HAS_CUDA); then { $(call compile,sim,nice -n 19) && $(call compile,cpu,nice -n 19); } >/dev/null 2>&1; fi & \
 	$(call check,release) && scripts/install-python.sh $(CMAKE_FLAGS) && \
-	$(PYTEST) tests/e2e --ignore $(NEEDS_SIM) && $(PYTEST) tests/python; status=$$?; wait; exit $$status
+	$(call pytest,e2e) tests/e2e $(NEEDS_SIM:%=--ignore %) && $(call pytest,python) tests/python; \
+	status=$$?; wait; exit $$status
 	@if $(HAS_CUDA); then $(call suite,sim) && $(call suite,cpu); \
 	else echo "Skipped the simulated GPU's tests, which need a CUDA toolkit's headers and nccl.h."; fi
-	$(PYTEST) $(NEEDS_SIM)
+	$(call pytest,e2e-sim) $(NEEDS_SIM)
 
 # The packages in a clean Debian root, a real Slurm, and a real Kubernetes API server. It needs root.
 test-deploy: python package
@@ -91,5 +95,7 @@ clean:
 # Each takes a preset, and `compile` may take a prefix for the build.
 compile = cmake --preset $(1) --log-level=NOTICE -DMUSTER_TESTS=ON $(CMAKE_FLAGS) && \
 	$(2) cmake --build --preset $(1) --parallel $(JOBS)
-check = ctest --preset $(1) --parallel 2 --progress
+check = ctest --preset $(1) --parallel 2 --progress --output-junit "$(REPORTS)/$(1).xml"
 suite = $(call compile,$(1)) && $(call check,$(1))
+# It takes a name for the report.
+pytest = $(PYTEST) --junit-xml "$(REPORTS)/$(1).xml"

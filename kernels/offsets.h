@@ -58,8 +58,8 @@ struct PlaceBinsArgs {
   }
 
   // Follows the last of `owner`'s experts.
-  MUSTER_HOST_DEVICE void PlaceRank(int32_t owner, int32_t wire_start, const Demand& demand) const {
-    bin_start[placement.BinOfRank(owner)] = wire_start;
+  MUSTER_HOST_DEVICE void PlaceRank(int32_t owner, int64_t wire_start, const Demand& demand) const {
+    bin_start[placement.BinOfRank(owner)] = static_cast<int32_t>(wire_start);
     demands[owner] = demand;
     if (owner == placement.rank) {
       empty_rows[placement.experts_per_rank()] = {Within(demand.num_rows), capacity};

@@ -1,14 +1,16 @@
 #!/usr/bin/env bash
 # Installs whatever is missing for one of the Makefile's targets, and says what that is. `compile` is
-# what the C++ tests need. System packages come from apt. Python's go in .venv, and everything else
-# under build/tools.
+# what the C++ tests need, and `toolkit` is CUDA for .ci/run. System packages come from apt. Python's
+# go in .venv, and everything else under build/tools.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-purpose=${1:?usage: setup.sh build|package|compile|python|test|deploy|lint|kit}
+purpose=${1:?usage: setup.sh build|package|toolkit|compile|python|test|deploy|lint|kit}
 tools=build/tools
 uv=uv==0.13.15
 nccl_extensions=nccl-extensions==0.1.0
+cuda_wheels=(nvidia-cuda-{crt,nvcc}==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-runtime==13.0.96)
+cuda_wheels+=(nvidia-{cuda-cccl,nvtx}==13.0.85 nvidia-nccl-cu13==2.28.9)
 
 mapfile -t packages < <(awk '/^[A-Z]/ { print $2 }' cmake/dependencies.txt)
 packages+=(ccache cmake g++ ninja-build python3-venv)
@@ -78,6 +80,29 @@ install_python_packages() {
 
 has_cuda() { command -v nvcc >/dev/null || [[ -x ${CUDA_HOME:-/usr/local/cuda}/bin/nvcc ]]; }
 
+# Unless this machine's nvcc is of CUDA 12 or later and finds nccl.h, lays NVIDIA's wheels out as a
+# toolkit.
+install_toolkit() {
+  local home=$tools/cuda-toolkit wheels=$tools/cuda-wheels
+  [[ -x $home/bin/nvcc ]] && return
+  printf '#include <nccl.h>\n#if CUDART_VERSION < 12000\n#error\n#endif\n' |
+    PATH=$PATH:/usr/local/cuda/bin nvcc -E -x c++ ${NCCL_HOME:+-I"$NCCL_HOME/include"} - \
+      &>/dev/null && return
+  echo "Installing in $home: ${cuda_wheels[*]}"
+  rm -rf "$wheels"
+  if ! pip_install --no-deps --only-binary :all: --target "$wheels" "${cuda_wheels[@]}"; then
+    echo "The CUDA code cannot be tested: there is no CUDA toolkit (12 or later) with nccl.h, and" \
+      "NVIDIA's wheels could not be installed. Put an nvcc on PATH, and set NCCL_HOME." >&2
+    exit 1
+  fi
+  local cuda=$wheels/nvidia/cu13
+  ln --symbolic --relative "$wheels"/nvidia/nccl/include/* "$cuda/include"
+  ln --symbolic libcudart.so.13 "$cuda/lib/libcudart.so"
+  ln --symbolic lib "$cuda/lib64"
+  ln --symbolic ../.. "$cuda/dist-info"
+  ln --symbolic --relative --force --no-dereference "$cuda" "$home"
+}
+
 # NVIDIA's package with nccl_ep.h and libnccl_ep. None of its Python is used, so any version does.
 install_nccl_extensions() {
   local folder=$tools/nccl-extensions
@@ -114,6 +139,7 @@ unpack() {
 install_packages
 case $purpose in
 build | package | compile) if has_cuda; then install_nccl_extensions || echo "Going on without engine nccl_ep."; fi ;;
+toolkit) install_toolkit ;;
 kit) install_nccl_extensions ;;
 *)
   install_python_packages

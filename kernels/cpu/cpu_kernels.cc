@@ -43,7 +43,7 @@ class Cpu final : public Kernels {
 
   Status PlaceBins(const PlaceBinsArgs& args, Stream /*stream*/) const override {
     const int32_t share = args.placement.experts_per_rank();
-    int32_t wire_start = 0;
+    int64_t wire_start = 0;
     for (int32_t owner = 0; owner < args.placement.num_ranks; ++owner) {
       Demand demand = {0, 0};
       for (int32_t expert = owner * share; expert < (owner + 1) * share; ++expert) {

@@ -20,7 +20,7 @@ __global__ void PlaceBinsOfRanks(PlaceBinsArgs args) {
   }
   demand.num_overflowed = WarpSum(demand.num_overflowed);
 
-  int32_t wire_start = 0;
+  int64_t wire_start = 0;
   for (int32_t lower = Lane(); lower < owner; lower += kWarpSize) {
     wire_start += args.WireTokens(lower);
   }

@@ -169,6 +169,16 @@ TEST_F(Hangs, WhenAllHaveEnteredAnOpNobodyIsBlamed) {
   EXPECT_EQ(Ask().diagnosis().basis(), v1::BASIS_COMPLETED);
 }
 
+TEST_F(Hangs, ARankThatReadsItsLossIsNotAbsentWhileEveryDeviceHangs) {
+  Issue(all_, "world");
+  for (Rank& rank : ranks_) rank.status.set_step(11);
+  Issue({1, 2, 3, 4, 5, 6, 7}, "world");
+  EXPECT_EQ(Verdict(), "stuck  world#11");
+  EXPECT_EQ(Ask().diagnosis().basis(), v1::BASIS_COMPLETED);
+  ranks_[1].status.set_finished_steps(11);
+  EXPECT_EQ(Verdict(), "absent 0 world#12");
+}
+
 TEST_F(Hangs, APairIsStuckInItsOpButAbsentIfItHasNotBegunTheStep) {
   Issue({0, 1, 4, 5, 6, 7}, "tp");
   Issue({0, 1, 4, 5, 6, 7}, "dp");

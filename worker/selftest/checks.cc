@@ -19,6 +19,23 @@ namespace {
 constexpr int kExpertsPerRank = 8;
 constexpr int kMaxTokens = 24;
 
+// What each rank puts into a timed call.
+struct Load {
+  int64_t num_floats;
+  int num_tokens;
+};
+
+constexpr Load kCpuLoad = {2 << 20, 256};
+#ifdef MUSTER_SIMULATED_GPU
+constexpr Load kGpuLoad = {1 << 10, 2};  // Its times mean nothing, and its kernels are slow.
+#else
+constexpr Load kGpuLoad = {64 << 20, 4096};
+#endif
+
+Load LoadFor(const Group& group) {
+  return group.device() == DeviceKind::kCuda ? kGpuLoad : kCpuLoad;
+}
+
 Problem ProblemFor(int group_size, Engine engine, Variant variant) {
   Problem problem = {.num_experts = kExpertsPerRank * group_size,
                      .top_k = 4,
@@ -126,7 +143,7 @@ void CheckAllReduce(Workbench& bench, const Group& group) {
 }
 
 Timing TimeAllReduce(Workbench& bench, const Group& group) {
-  const int64_t count = int64_t{group.device() == DeviceKind::kCuda ? 64 : 2} << 20;
+  const int64_t count = LoadFor(group).num_floats;
   const Tensor values = bench.Zeros(kFloat, count);
   const auto reduce = [&] {
     Must(group.AllReduce(values.data<float>(), count, {bench.call.stream}));
@@ -138,7 +155,7 @@ Timing TimeAllReduce(Workbench& bench, const Group& group) {
 ExpertTimings TimeExperts(Workbench& bench, const Group& group, Engine engine) {
   constexpr int kHidden = 7168;
   constexpr int kTopK = 8;
-  const int num_tokens = group.device() == DeviceKind::kCuda ? 4096 : 256;
+  const int num_tokens = LoadFor(group).num_tokens;
   ExpertParallelOptions options = {.num_experts = kExpertsPerRank * group.size(), .engine = engine};
   if (engine == Engine::kNcclEp) options.max_tokens = num_tokens;
   options.shape = {kHidden, kTopK, DType::kBFloat16};
