@@ -144,6 +144,8 @@ void AddAgentFlags(CLI::App& app, AgentOptions& options) {
       ->type_name("HOST");
   app.add_option("--device", options.device, "auto takes the CPU only if no GPU is visible [auto]")
       ->transform(CLI::IsMember({"auto", "cuda", "cpu"}, CLI::ignore_case));
+  app.add_flag("--share-gpus", options.may_share_gpus,
+               "Allow more workers than GPUs, to try a layout. They take turns, so it is slow");
   app.add_option("--log-dir", options.log_dir, "Append each worker's output to DIR/rank-N.log")
       ->type_name("DIR");
   app.add_option("--data", options.data, "Any file, for the built-in trainer [a text of its own]")

@@ -47,6 +47,7 @@ struct AgentOptions {
   std::string location;
   std::string address;
   std::string device = "auto";
+  bool may_share_gpus = false;
   std::string log_dir;
   std::optional<std::string> data;
   std::optional<int64_t> steps;

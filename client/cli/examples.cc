@@ -12,6 +12,7 @@ constexpr std::pair<std::string_view, std::string_view> kExamples[] = {
      "muster run -n 4 --ep 4 &\nmuster status --wait\nmuster profile on --wait && muster timings"},
     {"run",
      "muster run -n 4 --ep 4 --data book.txt --steps 100\n"
+     "muster run -n 4 --ep 4 --share-gpus\n"
      "muster run -n 8 --tp 2 -- python train.py"},
     {"exec",
      "muster exec -- torchrun --nproc-per-node 8 train.py\n"

@@ -130,13 +130,15 @@ class Cli {
     exec_.daemon_flags->description("The daemon, which runs on the first node");
     exec_.app->footer("With no layout, it takes that of Megatron-Core, DeepSpeed or a DeviceMesh.");
     Remove(*exec_.daemon_flags, {"--world", "--max-restarts"});
-    Remove(*exec_.agent_flags, {"--nproc", "--data", "--steps", "--log-dir", "--observe"});
+    Remove(*exec_.agent_flags,
+           {"--nproc", "--share-gpus", "--data", "--steps", "--log-dir", "--observe"});
     exec_.app->add_flag("--require", is_required_, "Fail if Muster cannot start, and run nothing");
   }
 
   void AddSelftest() {
-    selftest_ = AddLauncher("selftest", "Check dispatch, combine and loss, and measure bandwidth",
-                            "-n is the visible GPUs, or else --world or 2");
+    selftest_ = AddLauncher(
+        "selftest", "Check dispatch, combine and loss, and measure bandwidth",
+        "-n is the visible GPUs. With none, or with --share-gpus, it is --world, or at least 2");
     selftest_.app->footer(
         "With no layout, all ranks are one ep group. For several hosts, run it on each.");
     Remove(*selftest_.daemon_flags,
@@ -300,6 +302,7 @@ class Cli {
                      .has_layout = std::ranges::any_of(
                          std::array{"--tp", "--cp", "--pp", "--ep", "--etp"}, given),
                      .may_use_gpus = agent_.device != "cpu",
+                     .may_share_gpus = agent_.may_share_gpus,
                      .nccl_ep = engine_ == "nccl_ep",
                      .json = arguments_.output.json});
   }

@@ -16,17 +16,25 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kCpuWorkers = 2;
+// One worker alone would exchange nothing.
+constexpr int kFewestWorkers = 2;
+
+absl::StatusOr<int> CountWorkers(const SelftestRequest& request) {
+  if (request.num_workers) return *request.num_workers;
+  std::vector<v1::Device> gpus;
+  if (request.may_use_gpus) {
+    MUSTER_ASSIGN_OR_RETURN(gpus, VisibleGpus());
+  }
+  const int num_gpus = static_cast<int>(gpus.size());
+  if (num_gpus == 0 || request.may_share_gpus) {
+    return request.world.value_or(std::max(num_gpus, kFewestWorkers));
+  }
+  return std::min(num_gpus, request.world.value_or(num_gpus));
+}
 
 absl::Status FillIn(SelftestRequest& request) {
   RunRequest& run = request.run;
-  if (!request.num_workers && request.may_use_gpus) {
-    MUSTER_ASSIGN_OR_RETURN(const std::vector<v1::Device> gpus, VisibleGpus());
-    if (!gpus.empty()) {
-      request.num_workers = std::min<int>(gpus.size(), request.world.value_or(INT32_MAX));
-    }
-  }
-  run.num_workers = request.num_workers.value_or(request.world.value_or(kCpuWorkers));
+  MUSTER_ASSIGN_OR_RETURN(run.num_workers, CountWorkers(request));
   run.layout.world = request.world.value_or(run.num_workers);
   if (!request.has_layout) {
     run.layout.ep = run.layout.world;

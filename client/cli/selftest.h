@@ -12,6 +12,7 @@ struct SelftestRequest {
   std::optional<int> num_workers;
   bool has_layout = false;
   bool may_use_gpus = true;
+  bool may_share_gpus = false;
   bool nccl_ep = false;
   bool json = false;
 };

@@ -199,19 +199,19 @@ absl::Status Roster::CheckNewcomer(const v1::HostInfo& info, const Host* namesak
                                                 OnCpu(info) ? "the CPU" : "GPUs", ", unlike host ",
                                                 hosts_.begin()->first));
   }
-  std::set<std::string> own_gpus;
+  // A host may offer a GPU several times, which its agent does only with --share-gpus.
   for (const v1::Device& device : info.devices()) {
     if (device.gpu_uuid().empty()) continue;
     const auto found = by_gpu_uuid_.find(device.gpu_uuid());
     // A scheduler may give a lost host's GPUs to another host's successor.
     const bool is_free = found == by_gpu_uuid_.end() || found->second == namesake ||
                          (!found->second->connected && IsLost(*found->second, now));
-    if (is_free && own_gpus.insert(device.gpu_uuid()).second) continue;
-    const std::string clash =
-        StrCat(who, " offers ", device.gpu_uuid(), ", which host ",
-               is_free ? info.name() : found->second->name(), " has offered already");
-    return is_free || found->second->connected ? absl::AlreadyExistsError(clash)
-                                               : absl::UnavailableError(clash);
+    if (is_free) continue;
+    const std::string clash = StrCat(who, " offers ", device.gpu_uuid(), ", which host ",
+                                     found->second->name(), " has offered already");
+    if (!found->second->connected) return absl::UnavailableError(clash);
+    return absl::AlreadyExistsError(
+        StrCat(clash, "; only the workers of one agent can share a GPU, with --share-gpus"));
   }
   return absl::OkStatus();
 }

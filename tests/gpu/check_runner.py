@@ -44,7 +44,7 @@ class CheckRunner:
         figures.update(notes[0]["figures"] or {})
 
     def end(self):
-        """Returns the exit statuses of the ranks, or in a job, of the daemon and the agents."""
+        """Returns the exit statuses of the ranks, or in a job, of the daemon and the agent."""
         self._order("end")
         within(15, lambda: None not in self._statuses())
         self.job.print_logs()

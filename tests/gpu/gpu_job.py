@@ -18,7 +18,7 @@ CLOCK = "host" if IS_REHEARSAL else "cuda_events"
 SCRIPTS = Path(__file__).with_name("jobs")
 START_SECONDS = 60  # PyTorch may have to be read from a cold disk.
 
-# As in tests/support/nccl_on_loopback.h. Each rank adds an NCCL_HOSTID of its own.
+# For ranks that another launcher starts, and so have no --share-gpus. jobs/rank.py adds the rest.
 ON_LOOPBACK = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_IB_DISABLE": "1",
@@ -47,6 +47,12 @@ def within(seconds, condition):
     return value
 
 
+def excerpt(log, size):
+    """Its end, after the first of any warnings of NCCL's that would be cut off."""
+    warnings = [line for line in log[:-size].splitlines() if "NCCL WARN" in line]
+    return "\n".join([*warnings[:10], log[-size:]])
+
+
 class GpuJob(Job):
     """Its scripts get orders and leave notes as files. jobs/rank.py has their side of that."""
 
@@ -54,14 +60,17 @@ class GpuJob(Job):
         super().__init__(directory)
         first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
         self.env = TALKATIVE | self.env | ON_LOOPBACK
+        self.env.pop("NCCL_HOSTID", None)
+        self.env["PATH"] += f":{Path(sys.executable).parent}"  # libmuster may need its NCCL.
         self.env["CUDA_VISIBLE_DEVICES"] = "" if IS_REHEARSAL else first_gpu
         self.env["TEST_DEVICE"] = DEVICE
         self.env["TEST_DIRECTORY"] = str(directory)
 
     def start_ranks(self, script, *arguments):
-        """Starts two workers. Each has its own agent, which takes the GPU for its host's."""
-        command = ["--device", DEVICE, "--", sys.executable, SCRIPTS / script, *arguments]
-        self.start_cluster("--ep 2", per_host=1, agent=command)
+        """Starts a daemon, and an agent with two workers."""
+        flags = ["--device", DEVICE, "--share-gpus", "--log-dir", "logs"]
+        command = [sys.executable, SCRIPTS / script, *arguments]
+        self.start_cluster("--ep 2", hosts=["n1"], agent=[*flags, "--", *command])
 
     def order(self, name, value=True):
         (self.directory / "order.new").write_text(json.dumps(value))
@@ -105,7 +114,12 @@ class GpuJob(Job):
 
     def print_logs(self):
         for process in self.processes:
-            print(f"--- {process.args}, with status {process.poll()}\n{process.output[-12_000:]}")
+            print(f"--- {process.args}, with status {process.poll()}")
+            print(excerpt(process.output, 12_000))
+        for log in sorted(self.directory.glob("logs/rank-*.log")):
+            print(f"--- {log.name}\n{excerpt(log.read_text(), 12_000)}")
+        for log in sorted(self.directory.glob("nccl-*.log")):
+            print(f"--- {log.name}\n{excerpt(log.read_text(), 3000)}")
         for log in sorted(self.folder.glob("*.log")):
             print(f"--- {log.name}\n{log.read_text()[-3000:]}")
 

@@ -107,7 +107,7 @@ class TestInAJob:
         ranks.run("beside_ddp")
 
     def test_the_job_ends_cleanly(self, ranks):
-        assert ranks.end() == [0, 0, 0]
+        assert ranks.end() == [0, 0]
 
 
 class TestWithNoDaemonAndExpandableSegments:

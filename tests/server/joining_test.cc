@@ -66,6 +66,18 @@ TEST(Joining, SuccessorsMayHaveEachOthersGpusOnceTheirOwnersAreLost) {
   EXPECT_THAT(ErrorOf(cluster.Join(successor("b", "GPU-2"))), Mentions("GPU-2", "host a"));
 }
 
+TEST(Joining, OnlyTheWorkersOfOneHostMayShareAGpu) {
+  TestCluster cluster({.world = 4});
+  Must(cluster.Join(WithGpu(HelloFrom("a", 2), "GPU-1")));
+  EXPECT_THAT(ErrorOf(cluster.Join(WithGpu(HelloFrom("b", 2), "GPU-1"))),
+              Mentions("GPU-1", "host a", "--share-gpus"));
+
+  cluster.job->OnDisconnect({"a"});
+  Must(cluster.Join(WithGpu(HelloFrom("b", 2), "GPU-1")));
+  Must(cluster.Join(WithGpu(HelloFrom("c", 2), "GPU-2")));
+  EXPECT_THAT(cluster.Hosts(), ElementsAre("b", "b", "c", "c"));
+}
+
 TEST(Joining, ARefusalNamesItsCauseAndChangesNothing) {
   TestCluster cluster({.world = 3});
   Must(cluster.Join(WithGpu(HelloFrom("a", 1), "GPU-1")));
@@ -84,7 +96,6 @@ TEST(Joining, ARefusalNamesItsCauseAndChangesNothing) {
   EXPECT_THAT(ErrorOf(cluster.Join(HelloFrom("b", 1))), Mentions("the CPU", "host a"));
   EXPECT_THAT(ErrorOf(cluster.Join(WithGpu(HelloFrom("b", 1), "GPU-1"))),
               Mentions("GPU-1", "host a"));
-  EXPECT_THAT(ErrorOf(cluster.Join(WithGpu(HelloFrom("b", 2), "GPU-2"))), Mentions("GPU-2"));
   EXPECT_THAT(ErrorOf(cluster.Join(HelloFrom("b\033[2J", 1))), Mentions("printable"));
   EXPECT_THAT(ErrorOf(cluster.Join(stranger)), Mentions("another job"));
   EXPECT_THAT(ErrorOf(cluster.Join(future)),

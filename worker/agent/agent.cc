@@ -35,8 +35,10 @@ class LaunchingAgent final : public AgentLoop {
 
   Result<Admission> Attach(const ipc::Request& request, pid_t caller) override {
     MUSTER_RETURN_IF_ERROR(GenerationFor(request.generation).status());
-    Result<Admission> admission = crew_->Attach(request.local_rank);
-    if (admission.ok() && request.local_rank == 0) facts().SetTrainer(caller);
+    Result<Admission> admission = crew_->Attach(request);
+    if (admission.ok() && admission->welcome.rank == directive().assignment().first_rank()) {
+      facts().SetTrainer(caller);
+    }
     return admission;
   }
 
@@ -165,6 +167,10 @@ absl::StatusOr<Outcome> SetUpAndRun(const JobOptions& job, const AgentOptions& o
   MUSTER_ASSIGN_OR_RETURN(Setup setup, Prepare(options));
   if (setup.device == DeviceKind::kCpu && !setup.is_cpu_wanted) {
     LogInfo("no GPU is visible, so the workers use the CPU");
+  }
+  if (setup.shares_gpus()) {
+    LogInfo(StrCat(Plural(setup.num_workers(), "worker"), " take turns on ",
+                   Plural(setup.num_shared_gpus, "GPU"), ", so their times say nothing of speed"));
   }
   MUSTER_ASSIGN_OR_RETURN(UniqueFd listener, ToAbsl(ipc::Listen(contact.socket)));
 

@@ -31,9 +31,8 @@ absl::StatusOr<std::unique_ptr<Crew>> Crew::Launch(const Setup& setup, const Age
   }
   crew->Direct(directive);
   for (int local_rank = 0; Worker & worker : crew->workers_) {
-    SpawnOptions options = {setup.command, WorkerEnvironment(directive, crew->layout_, local_rank++,
-                                                             setup.num_workers(), agent)};
-    options.environment.insert(setup.variables.begin(), setup.variables.end());
+    SpawnOptions options = {
+        setup.command, WorkerEnvironment(directive, crew->layout_, local_rank++, setup, agent)};
     const absl::Status started = crew->halted_ ? absl::CancelledError("another worker had failed")
                                                : crew->Start(worker, options);
     if (!started.ok()) {
@@ -66,17 +65,31 @@ void Crew::Direct(const v1::Directive& directive) {
   }
 }
 
-Result<Admission> Crew::Attach(int local_rank) {
-  if (local_rank >= std::ssize(workers_)) {
-    return InvalidArgument("LOCAL_RANK is ", local_rank, " but this host has ",
+// Workers that share GPUs all have a LOCAL_RANK of 0.
+Result<int> Crew::IndexOfCaller(const ipc::Request& request) const {
+  if (!setup_.shares_gpus()) {
+    if (request.local_rank < std::ssize(workers_)) return request.local_rank;
+    return InvalidArgument("LOCAL_RANK is ", request.local_rank, " but this host has ",
                            Plural(std::ssize(workers_), "worker"));
   }
-  Worker& worker = workers_[local_rank];
+  if (request.world == 0) {
+    return FailedPrecondition("under --share-gpus a worker is known by its RANK and WORLD_SIZE, ",
+                              "but this one has not sent them");
+  }
+  const int first = workers_.front().page.rank();
+  const int last = workers_.back().page.rank();
+  if (request.rank >= first && request.rank <= last) return request.rank - first;
+  return InvalidArgument("RANK is ", request.rank, " but this host has ranks ", first, "-", last);
+}
+
+Result<Admission> Crew::Attach(const ipc::Request& request) {
+  MUSTER_ASSIGN_OR_RETURN(const int index, IndexOfCaller(request));
+  Worker& worker = workers_[index];
   if (worker.page.status().attached()) {
     return FailedPrecondition("rank ", worker.page.rank(), " has opened its one session already");
   }
   worker.page.status().set_attached(true);
-  const int device_index = setup_.device == DeviceKind::kCuda ? local_rank : 0;
+  const int device_index = setup_.device == DeviceKind::kCuda && !setup_.shares_gpus() ? index : 0;
   return Admission{{SpecOf(ToProto(layout_)), worker.page.rank(), setup_.device, device_index,
                     setup_.host.address()},
                    worker.page.descriptor()};

@@ -22,7 +22,7 @@ class Crew {
   // Puts the directive's selection and layout on the pages.
   void Direct(const v1::Directive& directive);
   // Once for each worker.
-  Result<Admission> Attach(int local_rank);
+  Result<Admission> Attach(const ipc::Request& request);
 
   // Reads the pages, notices exits, and sends the signals that are due. The first worker to end
   // badly halts the rest. Returns whether something happened that the daemon should hear at once.
@@ -60,6 +60,7 @@ class Crew {
         janitor_(janitor),
         batcher_(batcher) {}
 
+  Result<int> IndexOfCaller(const ipc::Request& request) const;
   absl::Status Start(Worker& worker, SpawnOptions options);
   // Returns whether the daemon should hear at once.
   bool Watch(Worker& worker, Process& process, Clock::time_point now);

@@ -5,6 +5,7 @@
 
 #include "common/layout.h"
 #include "muster/v1/agent.pb.h"
+#include "worker/agent/setup.h"
 
 namespace muster::agent {
 
@@ -16,8 +17,9 @@ struct AgentAddress {
 };
 
 // What a worker gets on top of the agent's own environment: torchrun's variables, and Muster's.
+// One that shares a GPU is told that it is alone on a host with that GPU.
 std::map<std::string, std::string> WorkerEnvironment(const v1::Directive& directive,
                                                      const Layout& layout, int local_rank,
-                                                     int num_workers, const AgentAddress& agent);
+                                                     const Setup& setup, const AgentAddress& agent);
 
 }  // namespace muster::agent

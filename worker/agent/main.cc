@@ -30,7 +30,7 @@ int main(int argc, char** argv) {
   CLI::Option* has_guests =
       app.add_flag("--guests")
           ->description("Another launcher starts the workers, as under `muster exec`");
-  has_guests->excludes(is_spare, replaceable);
+  has_guests->excludes(is_spare, replaceable, app.get_option("--share-gpus"));
   app.add_option("--launcher-fd", guests.launcher_fd)->needs(has_guests)->group("");
   app.add_option("--detach-at", guests.detach_at)->needs(has_guests)->group("");
   if (const std::optional<int> status = ParseFlags(app, argc, argv, &options.command)) {

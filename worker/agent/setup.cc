@@ -67,6 +67,15 @@ absl::StatusOr<int> CountWorkers(const std::string& wanted, int num_gpus) {
                                            kMaxWorkersPerHost));
 }
 
+// Deals the workers round the GPUs. Each will see only its own.
+void ShareGpus(const std::vector<v1::Device>& gpus, int num_workers, Setup& setup) {
+  setup.num_shared_gpus = static_cast<int>(gpus.size());
+  for (int i = 0; i < num_workers; ++i) {
+    v1::Device& device = *setup.host.add_devices() = gpus[i % setup.num_shared_gpus];
+    device.set_name("cuda:0");
+  }
+}
+
 absl::Status ChooseDevices(const AgentOptions& options, Setup& setup) {
   const std::string wanted =
       options.nproc ? std::to_string(*options.nproc) : Variable(kNprocVariable);
@@ -81,13 +90,18 @@ absl::Status ChooseDevices(const AgentOptions& options, Setup& setup) {
     for (int i = 0; i < num_workers; ++i) setup.host.add_devices()->set_name("cpu");
     return absl::OkStatus();
   }
-  if (num_workers > std::ssize(gpus)) {
-    return absl::InvalidArgumentError(StrCat(Plural(num_workers, "worker"), " cannot share ",
-                                             Plural(std::ssize(gpus), "visible GPU"),
-                                             "; lower --nproc, or pass --device cpu"));
-  }
   setup.device = DeviceKind::kCuda;
-  setup.host.mutable_devices()->Assign(gpus.begin(), gpus.begin() + num_workers);
+  if (num_workers <= std::ssize(gpus)) {
+    setup.host.mutable_devices()->Assign(gpus.begin(), gpus.begin() + num_workers);
+  } else if (options.may_share_gpus && !gpus.empty()) {
+    ShareGpus(gpus, num_workers, setup);
+  } else {
+    return absl::InvalidArgumentError(
+        StrCat("this host has ", Plural(std::ssize(gpus), "visible GPU"), " for ",
+               Plural(num_workers, "worker"), "; ",
+               gpus.empty() ? "pass --device cpu"
+                            : "lower --nproc, or pass --share-gpus or --device cpu"));
+  }
   return absl::OkStatus();
 }
 

@@ -17,10 +17,12 @@ namespace muster::agent {
 // What this host will run, and on what.
 struct Setup {
   int num_workers() const { return host.devices_size(); }
+  bool shares_gpus() const { return num_shared_gpus > 0; }
 
   v1::HostInfo host;  // Its address is empty unless the user gave one, and it has no port yet.
   bool is_cpu_wanted = false;  // So no GPU was looked for.
   DeviceKind device = DeviceKind::kCpu;
+  int num_shared_gpus = 0;  // 0 unless there are more workers than GPUs.
   std::vector<std::string> command;
   std::map<std::string, std::string> variables;  // For the command, the same on every rank.
   std::filesystem::path log_dir;                 // Empty to share the agent's output.

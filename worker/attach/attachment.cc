@@ -33,7 +33,7 @@ Result<std::shared_ptr<Attachment>> AttachProcess(std::optional<RankClaim> claim
                                                   std::chrono::milliseconds timeout) {
   MUSTER_ASSIGN_OR_RETURN(const AgentContact contact, ContactFromEnvironment());
   const std::string program = Variable(kAgentProgramVariable);
-  if (program.empty()) return Attachment::Open(contact, {}, timeout);
+  if (program.empty()) return Attachment::Open(contact, claim.value_or(RankClaim{}), timeout);
   if (!claim) {
     return FailedPrecondition("no launcher has given this process a rank: it has neither RANK and ",
                               "WORLD_SIZE, nor Slurm's or MPI's variables");

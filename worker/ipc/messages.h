@@ -23,7 +23,7 @@ struct Request {
   int local_rank = 0;
   std::string key;
   std::string value;
-  // What a guest's launcher has told it. The world is 0 for any other worker.
+  // What its launcher has told it. Only a guest, or a worker that shares a GPU, has to say.
   int rank = 0;
   int world = 0;
 };

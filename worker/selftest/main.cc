@@ -1,5 +1,8 @@
 // The worker that `muster selftest` runs. Every rank ends with the whole report, and rank 0 prints.
+#include <unistd.h>
+
 #include <algorithm>
+#include <cstdio>
 #include <iostream>
 #include <map>
 
@@ -8,6 +11,7 @@
 #include "common/must.h"
 #include "common/ops.h"
 #include "common/text.h"
+#include "common/variables.h"
 #include "worker/selftest/checks.h"
 #include "worker/selftest/report.h"
 
@@ -35,14 +39,16 @@ class Selftest final : Workbench {
     CheckLoss(*this, dp_cp);
     Conclude("loss", dp_cp);
 
+    const Floats sharers = Share(Variable(kSharedGpusVariable).empty() ? 0 : 1);
+    report_.shares_gpus = std::ranges::count(sharers, 1.0F) > 0;
     for (const char* name : {"tp", "cp", "dp", "pp", "ep"}) {
       const Group group = Must(session_.GetGroup(name));
       if (group.size() == 1) continue;
       CheckAllReduce(*this, group);
       Conclude("all_reduce", group);
-      AddBandwidth(Op::kAllReduce, group, TimeAllReduce(*this, group));
+      if (!report_.shares_gpus) AddBandwidth(Op::kAllReduce, group, TimeAllReduce(*this, group));
     }
-    if (ep.size() > 1) {
+    if (ep.size() > 1 && !report_.shares_gpus) {
       const ExpertTimings timings = TimeExperts(*this, ep, engine_);
       AddBandwidth(Op::kEpDispatch, ep, timings.dispatch);
       AddBandwidth(Op::kEpCombine, ep, timings.combine);
@@ -107,17 +113,27 @@ class Selftest final : Workbench {
   bool has_complained_ = false;
 };
 
+// NCCL prints its version and its log on standard output, where the report has to be alone.
+// Returns a descriptor for the report, and sends all else to standard error.
+int ReserveOutput() {
+  const int reserved = dup(STDOUT_FILENO);
+  dup2(STDERR_FILENO, STDOUT_FILENO);
+  setlinebuf(stdout);
+  return reserved;
+}
+
 int Main(std::span<char*> arguments) {
   const auto has = [&](std::string_view flag) {
     return std::ranges::find(arguments, flag) != arguments.end();
   };
   setenv("MUSTER_OP_TIMEOUT", "120", /*overwrite=*/0);
+  const int output = ReserveOutput();
   Session session = Must(Session::Init());
   Selftest selftest(session, Must(session.GetGroup("world")),
                     has("--nccl-ep") ? Engine::kNcclEp : Engine::kMuster);
   const Report report = selftest.Run();
   if (session.rank() == 0) {
-    std::cout << (has("--json") ? report.ToJson() : report.ToText()) << std::flush;
+    dprintf(output, "%s", (has("--json") ? report.ToJson() : report.ToText()).c_str());
   }
   selftest.Share(0);  // A rank that fails ends the job, so none may leave before that is printed.
   return report.passed() ? EXIT_SUCCESS : EXIT_FAILURE;

@@ -45,11 +45,13 @@ bool Report::passed() const {
 
 std::string Report::ToText() const {
   std::ostringstream out;
-  out << std::left << std::setw(28) << "CHECK" << std::setw(7) << "GROUP" << "RESULT\n";
+  out << std::left << std::setw(28) << "CHECK" << std::setw(7) << "GROUP"
+      << "RESULT\n";
   for (const auto& [name, group, failed_ranks] : checks) {
     out << std::setw(28) << name << std::setw(7) << group
         << (failed_ranks.empty() ? "ok" : "WRONG on ranks " + FormatRanks(failed_ranks)) << "\n";
   }
+  if (shares_gpus) out << "\nNo bandwidth was measured, because ranks take turns on a GPU.\n";
   if (!bandwidths.empty()) {
     out << "\nGROUP  OP                MIB        MS  ALGBW GB/s  BUSBW GB/s  RANKS\n";
   }
@@ -67,8 +69,9 @@ std::string Report::ToText() const {
 
 std::string Report::ToJson() const {
   using Json = nlohmann::ordered_json;
-  Json json = {{"passed", passed()}, {"world", world},          {"device", device},
-               {"engine", engine},   {"checks", Json::array()}, {"bandwidth", Json::array()}};
+  Json json = {{"passed", passed()},         {"world", world},   {"device", device},
+               {"shares_gpus", shares_gpus}, {"engine", engine}, {"checks", Json::array()},
+               {"bandwidth", Json::array()}};
   for (const auto& [name, group, failed_ranks] : checks) {
     json["checks"].push_back({{"name", name}, {"group", group}, {"failed_ranks", failed_ranks}});
   }

@@ -35,6 +35,7 @@ struct Report {
   std::string engine;
   std::vector<CheckResult> checks;
   std::vector<Bandwidth> bandwidths;  // Those of one kind of group and one op are together.
+  bool shares_gpus = false;           // Then no bandwidth is measured.
 };
 
 }  // namespace muster::selftest

@@ -53,7 +53,10 @@ class CudaEngine final : public Engine {
     return Check(cudaMemcpyAsync(to, staging_, values.size_bytes(), cudaMemcpyDefault, stream_));
   }
 
+  // A copy of pageable memory would do the first wait itself, but may hold up the CUDA calls of
+  // other threads meanwhile. One of those is what ends a wait for a dead peer.
   Status CopyAndWait(void* to, const void* from, size_t bytes) override {
+    MUSTER_RETURN_IF_ERROR(Check(cudaStreamSynchronize(stream_)));
     MUSTER_RETURN_IF_ERROR(Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_)));
     return Check(cudaStreamSynchronize(stream_));
   }

@@ -2,6 +2,7 @@
 #include <cinttypes>
 #include <cstdio>
 #include <cstdlib>
+#include <optional>
 
 #include "worker/trainer/trainer.h"
 
@@ -19,7 +20,7 @@ std::filesystem::path CheckpointFile() {
   return std::filesystem::path(folder) / (std::string("trainer-") + job + ".checkpoint");
 }
 
-Status Run(std::span<char*> arguments) {
+Status Run(std::span<char*> arguments, std::optional<Session>& session) {
   Corpus corpus;
   TrainOptions options = {.checkpoint = CheckpointFile()};
   for (; !arguments.empty(); arguments = arguments.subspan(2)) {
@@ -34,21 +35,23 @@ Status Run(std::span<char*> arguments) {
   }
 
   MUSTER_ASSIGN_OR_RETURN(
-      Session session, Session::Init({.groups = {Model::kGroups.begin(), Model::kGroups.end()}}));
-  if (session.rank() == 0) {
+      session, Session::Init({.groups = {Model::kGroups.begin(), Model::kGroups.end()}}));
+  if (session->rank() == 0) {
     options.log = [](int64_t step, float loss) {
       std::printf("step %" PRId64 "  loss %.4f\n", step, loss);
       std::fflush(stdout);
     };
   }
-  return Train(session, corpus, options);
+  return Train(*session, corpus, options);
 }
 
 }  // namespace
 }  // namespace muster::trainer
 
 int main(int argc, char** argv) {
-  const muster::Status status = muster::trainer::Run({argv + 1, argv + argc});
+  // It closes only after the error is printed. On a GPU that can last until the agent's SIGTERM.
+  std::optional<muster::Session> session;
+  const muster::Status status = muster::trainer::Run({argv + 1, argv + argc}, session);
   if (status.ok()) return EXIT_SUCCESS;
   const char* rank = std::getenv("RANK");
   std::fprintf(stderr, "muster-trainer, rank %s: %s\n", rank != nullptr ? rank : "unknown",

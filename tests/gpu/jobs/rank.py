@@ -16,7 +16,8 @@ ON_GPU = DEVICE == "cuda"
 
 def join():
     signal.alarm(300)  # In case the test itself is killed.
-    os.environ["NCCL_HOSTID"] = f"muster-test-{RANK}"  # Or NCCL would refuse to share the GPU.
+    if "MUSTER_GENERATION" not in os.environ:  # No muster-worker has seen to sharing the GPU.
+        os.environ["NCCL_HOSTID"] = f"muster-test-{RANK}"
     torch.set_num_threads(1)
     torch.manual_seed(0)
     if ON_GPU:
