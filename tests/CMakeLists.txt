@@ -66,6 +66,7 @@ if(MUSTER_PROGRAMS)
   add_library(fake_driver SHARED e2e/fake_driver.cc)
   set_target_properties(fake_driver PROPERTIES PREFIX "" OUTPUT_NAME libcuda SUFFIX .so.1
     CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/fake_driver)
+  target_include_directories(fake_driver PRIVATE ${PROJECT_SOURCE_DIR})
   add_library(new_backend MODULE e2e/new_backend.cc)
   set_target_properties(new_backend PROPERTIES CXX_VISIBILITY_PRESET default
                         LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})

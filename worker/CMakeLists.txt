@@ -6,8 +6,8 @@ target_link_libraries(muster_ipc PUBLIC muster_common)
 # device, so a test can build it again under ThreadSanitizer.
 add_library(muster_recording OBJECT
   attach/agent_client.cc attach/attachment.cc attach/launch_variables.cc
-  observer/nccl/device_times.cc observer/nccl/event_mask.cc observer/nccl/launch_events.cc
-  observer/nccl/plugin.cc observer/observer.cc
+  observer/nccl/communicator.cc observer/nccl/device_times.cc observer/nccl/hooked_call.cc
+  observer/nccl/plugin.cc observer/nccl/stopwatch.cc observer/observer.cc
   profiler/lane_table.cc profiler/outside_tools.cc profiler/recorder.cc
   profiler/selection_gate.cc profiler/stack_taker.cc)
 target_include_directories(muster_recording PUBLIC include)

@@ -1,7 +1,8 @@
 // Stands in for libcuda.so.1, and for a tool that listens to NVTX. FAKE_GPUS lists the GPUs as
 // digits, FAKE_CUDA_ERROR makes it fail, and FAKE_TOOL_LOG.$RANK gets what a profiler would see.
+#include "tests/e2e/fake_driver.h"
+
 #include <atomic>
-#include <chrono>
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
@@ -14,8 +15,12 @@
 
 namespace {
 
-using Clock = std::chrono::steady_clock;
-using Event = std::atomic<Clock::time_point>;
+using muster::test::FakeStream;
+
+struct Event {
+  std::atomic<FakeStream*> stream;
+  std::atomic<uint64_t> at_ns;
+};
 
 const char* Gpus() {
   const char* digits = std::getenv("FAKE_GPUS");
@@ -76,18 +81,20 @@ int cuEventCreate(Event** event, unsigned /*flags*/) {
   return 0;
 }
 
-int cuEventRecord(Event* event, void* /*stream*/) {
-  *event = Clock::now();
+int cuEventRecord(Event* event, FakeStream* stream) {
+  event->stream = stream;
+  event->at_ns = stream->end_ns.load();
+  ++stream->num_events;
   return 0;
 }
 
-// The GPU is some way behind the host.
 int cuEventQuery(Event* event) {
-  return Clock::now() - event->load() < std::chrono::milliseconds(15) ? 600 : 0;
+  constexpr int kNotReady = 600;
+  return event->at_ns > event->stream.load()->stalled_at_ns ? kNotReady : 0;
 }
 
 int cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
-  *milliseconds = std::chrono::duration<float, std::milli>(end->load() - start->load()).count();
+  *milliseconds = static_cast<float>(static_cast<int64_t>(end->at_ns - start->at_ns)) / 1e6F;
   return cuEventQuery(end);
 }
 

@@ -204,7 +204,7 @@ def test_srun_with_a_task_for_each_gpu_and_the_plugin_alone(job):
 
     def timed():
         rows = job.ask("timings --by rank,host")["timings"]
-        return [(r["rank"], r["host"], r["p50_us"]) for r in rows if r["clock"] == "nccl_kernel"]
+        return [(r["rank"], r["host"], r["p50_us"]) for r in rows if r["clock"] == "cuda_events"]
 
     wait_for(lambda: timed() == [(2, "n0", 5.0), (3, "n1", 5.0)])
     job.ask("stop")

@@ -1,79 +1,103 @@
-// Calls a profiler plugin as NCCL 2.28 does: in its order, from its threads, and with its quirks.
+// Calls a profiler plugin as each version of NCCL does: in its order, from its threads, and with
+// its faults. Kernels take planted lengths of time, on a stream of the fake driver's.
 #pragma once
 
-#include <atomic>
-#include <condition_variable>
+#include <array>
 #include <deque>
-#include <functional>
-#include <mutex>
 #include <thread>
 #include <vector>
 
+#include "tests/e2e/fake_driver.h"
 #include "worker/observer/nccl/abi.h"
 
 namespace muster::test {
+
+// One for each way of calling a plugin. They are those of PyTorch 2.11, 2.13, 2.14 and 2.16.
+inline constexpr std::array kNcclVersions = {22809, 22907, 23007, 23203};
+
+// What the stream stands idle for while NCCL prepares a launch, and then while it returns.
+inline constexpr uint64_t kBeforeLaunchNs = 30;
+inline constexpr uint64_t kAfterLaunchNs = 4;
+
+inline constexpr int kKernelCh = 64;  // The event of NCCL's own kernel timers.
 
 inline int nccl_mask = 0;  // One for the process.
 inline std::atomic<uint64_t> last_communicator_id = 0xABB;
 
 struct NcclCall {
   const char* func = "AllReduce";
+  uint64_t kernel_ns = 5000;
   size_t count = 256;
   const char* datatype = "ncclFloat32";
   int peer = -1;  // For Send and Recv.
-  // The GPU's start and end on each channel.
-  std::vector<std::pair<uint64_t, uint64_t>> channels = {{1000, 4000}, {1500, 6000}};
-  int num_silent_channels = 0;  // Announced, but never reported.
+  int root = 0;
   bool is_captured = false;
+  bool is_symmetric = false;  // Or on a copy engine.
 };
 
-// Runs jobs in order, on a thread of its own.
-class Lane {
- public:
-  void Post(std::function<void()> job);
-  void Drain();
-
- private:
-  void Run(const std::stop_token& stop);
-
-  std::mutex mutex_;
-  std::condition_variable_any changed_;
-  std::deque<std::function<void()>> jobs_;
-  std::jthread thread_{[this](const std::stop_token& stop) { Run(stop); }};
+struct CommunicatorOptions {
+  int version = kNcclVersions[0];
+  bool is_blocking = true;
+  int rank = 0;
+  int size = 4;
+  const char* name = nullptr;
+  uint64_t id = ++last_communicator_id;
+  size_t calls_per_launch = 64;
 };
 
-// A non-blocking communicator, so NCCL launches from a thread of its own.
 class ReplayedCommunicator {
  public:
-  ReplayedCommunicator(const internal::nccl::Profiler& plugin, int rank, int size,
-                       const char* name = nullptr, uint64_t id = ++last_communicator_id);
+  ReplayedCommunicator(const internal::nccl::Profiler& plugin, const CommunicatorOptions& options);
   ~ReplayedCommunicator();
 
-  // One ncclGroupStart and ncclGroupEnd. The kernel's events follow later.
-  void Issue(std::vector<NcclCall> calls);
-  // Until every event has been delivered.
-  void Drain();
-  // The GPU reports nothing while the result lives.
-  std::unique_lock<std::mutex> Stall() { return std::unique_lock(gpu_); }
+  static void GroupStart();
+  static void GroupEnd();
+  void Call(const NcclCall& call);
+  void CallInGroup(const std::vector<NcclCall>& calls);
+  // As polling ncclCommGetAsyncError does.
+  void AwaitLaunch();
+  // A graph with one captured op, of which no plugin hears.
+  void ReplayGraph(uint64_t kernel_ns);
+
+  FakeStream& stream() const { return stream_; }
 
  private:
   struct Task {
     NcclCall call;
     int mask;
-    void* api_handle;
+    void* group_handle;
+    void* call_handle;
+  };
+  struct Timer {
+    uint64_t count;
+    uint64_t start_ns;
+    uint64_t end_ns;
+  };
+  struct AwaitedTimer {
+    uint64_t count;
+    void* task_handle;
   };
 
   void* Start(const internal::nccl::Event& event) const;
   void Stop(void* handle) const;
-  void Launch(const std::vector<Task>& tasks, void* group_handle);
-  void ReportChannels(const NcclCall& call, void* task_handle);
+  void LaunchAll();
+  void Launch(const std::vector<Task>& tasks);
+  void Run(const Task& task);
+  void Queue(const Task& task);
+  void ReportTimers();
 
   const internal::nccl::Profiler& plugin_;
-  const int rank_;
+  const CommunicatorOptions options_;
+  FakeStream& stream_;
   void* context_ = nullptr;
-  std::mutex gpu_;
-  Lane proxy_;
-  Lane launcher_;
+  std::vector<Task> tasks_;
+  std::jthread launcher_;
+
+  // The GPU and the host each count a channel's ops, and meet in a ring.
+  uint64_t gpu_count_ = 0;
+  uint64_t host_count_ = 0;
+  std::array<Timer, 64> timers_ = {};
+  std::deque<AwaitedTimer> awaited_timers_;
 };
 
 }  // namespace muster::test

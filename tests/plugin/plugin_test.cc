@@ -15,16 +15,13 @@ namespace {
 
 using internal::DeviceTimes;
 using internal::Observer;
-using internal::Stopwatch;
 using testing::ElementsAre;
 using testing::IsEmpty;
+using testing::UnorderedElementsAre;
 namespace nccl = internal::nccl;
 
 constexpr nccl::Profiler kPlugin = {
     "", nccl::Init, nccl::StartEvent, nccl::StopEvent, nccl::RecordState, nccl::Finalize};
-constexpr int kOnTheGpu = nccl::kKernelCh | nccl::kKernelLaunch;
-
-int Mask() { return std::atomic_ref(nccl_mask).load(); }
 
 template <typename Condition>
 void WaitFor(Condition holds) {
@@ -54,10 +51,8 @@ class Plugin : public testing::Test {
                            .all = op == nullptr,
                            .num_ops = 1,
                            .ops = {Name::From(op != nullptr ? op : "")}});
-    WaitFor([&] {
-      return page_.applied.Read().value_or(AppliedSelection()).revision == revision_ &&
-             (!Observer::Current()->mask().is_alone() || ((Mask() & kOnTheGpu) != 0) == enabled);
-    });
+    WaitFor(
+        [&] { return page_.applied.Read().value_or(AppliedSelection()).revision == revision_; });
   }
 
   // Waits until each selected op is accounted for.
@@ -71,34 +66,22 @@ class Plugin : public testing::Test {
     return records;
   }
 
-  // As "op group bytes clock nanoseconds", the last only for NCCL's own timers.
+  // As "op group bytes nanoseconds".
   std::vector<std::string> Described() {
     std::vector<std::string> lines;
     for (const TimingRecord& record : Records()) {
-      const auto [identity, bytes, duration_ns, clock] =
-          std::tie(record.identity, record.bytes, record.duration_ns, record.clock);
-      const std::string time = clock == TimeSource::kNcclKernel ? StrCat(duration_ns, "ns")
-                               : clock == TimeSource::kIssue    ? "issue"
-                               : duration_ns >= 200'000         ? "events"
-                                                                : "short";
-      lines.push_back(StrCat(page_.names[identity.op].view(), " ",
-                             page_.names[identity.group].view(), " ", bytes, " ", time));
+      lines.push_back(StrCat(page_.names[record.identity.op].view(), " ",
+                             page_.names[record.identity.group].view(), " ", record.bytes, " ",
+                             record.duration_ns));
     }
     return lines;
   }
 
-  // As PyTorch's hooks do round a selected call.
-  static void Hooked(Stopwatch stopwatch, const std::function<void()>& call) {
-    Observer& observer = *Observer::Current();
-    const OpIdentity identity = {internal::Recorder::IdOf(Op::kAllToAll), 0,
-                                 observer.recorder().Intern("ep"), 4};
-    const auto record = observer.recorder().Note(identity, nullptr, 77, false);
-    ASSERT_TRUE(record);
-    nccl::op_in_hand = observer.device_times().Begin(record.value_or(TimingRecord{}), stopwatch);
-    observer.mask().Raise(stopwatch);
-    call();
-    observer.mask().Lower(stopwatch);
-    observer.device_times().EndCall(std::exchange(nccl::op_in_hand, 0), true);
+  std::vector<uint64_t> Times() {
+    std::vector<uint64_t> times;
+    for (const TimingRecord& record : Records()) times.push_back(record.duration_ns);
+    std::ranges::sort(times);
+    return times;
   }
 
   FakeAgent agent_{{.world = 4}, DeviceKind::kCuda};
@@ -107,129 +90,188 @@ class Plugin : public testing::Test {
   size_t num_taken_ = 0;
 };
 
-TEST_F(Plugin, AloneItNotesEveryOpAndTimesWhatIsSelected) {
-  ReplayedCommunicator world(kPlugin, 0, 4);
+// By NCCL's version, and whether the communicator is blocking.
+class EachNccl : public Plugin, public testing::WithParamInterface<std::tuple<int, bool>> {
+ protected:
+  static int version() { return std::get<0>(GetParam()); }
+  static bool is_blocking() { return std::get<1>(GetParam()); }
+};
+
+INSTANTIATE_TEST_SUITE_P(Plugin, EachNccl,
+                         testing::Combine(testing::ValuesIn(kNcclVersions), testing::Bool()),
+                         [](const auto& each) {
+                           const auto [version, is_blocking] = each.param;
+                           return StrCat(version, is_blocking ? "_blocking" : "_nonblocking");
+                         });
+
+NcclCall Message(const char* func, int peer, uint64_t kernel_ns = 1000) {
+  return {.func = func, .kernel_ns = kernel_ns, .peer = peer};
+}
+
+TEST_P(EachNccl, EachOpHasItsOwnTimeWhateverRanUntimedBetween) {
+  ReplayedCommunicator world(kPlugin, {version(), is_blocking()});
+  const std::function<void()> untimed[] = {
+      [&] { world.Call({"AllGather", 77}); },
+      [&] { world.CallInGroup({Message("Send", 0), Message("Recv", 0)}); },
+      [&] { world.CallInGroup({{.func = "Broadcast"}, {.func = "Broadcast", .root = 1}}); },
+      [&] { world.Call({.is_captured = true}); }, [&] { world.ReplayGraph(99); }};
+  world.Call({});
+  Select(true, "all_reduce");
+  std::vector<uint64_t> planted;
+  for (const auto& between : untimed) {
+    // Enough to go round NCCL's ring of timers.
+    for (int i = 0; i < 70; ++i) {
+      world.Call({.kernel_ns = planted.emplace_back(1000 + 100 * planted.size())});
+      between();
+    }
+  }
+  EXPECT_EQ(Times(), planted);
+}
+
+TEST_P(EachNccl, EveryMessageOfABatchHasTheBatchsTime) {
+  ReplayedCommunicator world(kPlugin, {version(), is_blocking()});
+  Select(true);
+  std::vector<uint64_t> planted;
+  for (uint64_t size = 1; size <= 6; ++size) {
+    ReplayedCommunicator::GroupStart();
+    for (uint64_t i = 0; i < size; ++i) {
+      world.CallInGroup({Message(i % 2 == 0 ? "Send" : "Recv", static_cast<int>(i / 2))});
+    }
+    ReplayedCommunicator::GroupEnd();
+    planted.insert(planted.end(), size, size * 1000);
+  }
+  EXPECT_EQ(Times(), planted);
+}
+
+TEST_P(EachNccl, AGroupOfSeveralLaunchesIsTimedFromTheFirstToTheLast) {
+  ReplayedCommunicator world(kPlugin, {version(), is_blocking(), /*rank=*/0, /*size=*/4, nullptr,
+                                       /*id=*/1, /*calls_per_launch=*/2});
+  Select(true);
+  world.CallInGroup({{.kernel_ns = 1000}, {.kernel_ns = 2000}, {.kernel_ns = 4000}});
+  world.Call({});
+  EXPECT_THAT(Times(), ElementsAre(5000, 7000, 7000, 7000));
+}
+
+TEST_P(EachNccl, AnUnreportedLaunchIsTimedRoundItsCallOrDropped) {
+  ReplayedCommunicator world(kPlugin, {version(), is_blocking()});
+  world.Call({});
+  Select(true);
+  world.Call({"Broadcast", 1000});
+  world.Call({.kernel_ns = 2000, .is_symmetric = true});
+  world.CallInGroup({{.kernel_ns = 3000, .is_symmetric = true}});
+  ReplayedCommunicator::GroupStart();
+  world.CallInGroup({{.kernel_ns = 4000}});
+  ReplayedCommunicator::GroupEnd();
+
+  constexpr uint64_t kRoundTheCall = kBeforeLaunchNs + kAfterLaunchNs;
+  const bool reports_broadcasts = version() < 22907 || version() > 23007;
+  std::vector<uint64_t> expected;
+  if (reports_broadcasts) expected.push_back(1000);
+  if (is_blocking() && !reports_broadcasts) expected.push_back(1000 + kRoundTheCall);
+  if (is_blocking()) expected.push_back(2000 + kRoundTheCall);
+  expected.push_back(4000);
+  EXPECT_EQ(Times(), expected);
+  EXPECT_EQ(page_.num_dropped, 4 - expected.size());
+}
+
+TEST_F(Plugin, ItNotesEveryOpAndRecordsEventsOnlyForThoseSelected) {
+  ReplayedCommunicator world(kPlugin, {});
   EXPECT_EQ(page_.observed, 1);
   EXPECT_EQ(page_.gpu.Read().value_or(GpuRecord()).pci_bus_id.view(), "00000000:3D:00.0");
-  EXPECT_EQ(Mask() & kOnTheGpu, 0);
-  world.Issue({{}});
+  world.Call({});
   EXPECT_EQ(page_.num_notes, 1);
-  EXPECT_EQ(page_.num_selected, 0);
+  EXPECT_EQ(world.stream().num_events, 0);
 
   Select(true, "all_reduce");
-  ReplayedCommunicator pair(kPlugin, 0, 2, "pair");  // Its init leaves the mask as it is.
-  world.Issue({{}});
-  pair.Issue({{.func = "Broadcast"}});
-  EXPECT_THAT(Described(), ElementsAre("all_reduce world 1024 5000ns"));
+  ReplayedCommunicator pair(kPlugin, {.size = 2, .name = "pair"});
+  world.Call({});
+  pair.Call({"Broadcast"});
+  EXPECT_EQ(pair.stream().num_events, 0);
+  pair.Call({.kernel_ns = 700});
+  EXPECT_THAT(Described(),
+              UnorderedElementsAre("all_reduce world 1024 5000", "all_reduce pair 1024 700"));
+  // Nothing that would reach the GPU or the proxy thread.
+  EXPECT_EQ(nccl_mask, nccl::kGroupApi | nccl::kCollApi | nccl::kP2pApi | nccl::kKernelLaunch);
 
-  // Each of these stops the first's CollApi handle again.
   Select(false);
-  for (int i = 0; i < 3; ++i) world.Issue({{}});
-  world.Drain();
+  const int num_events = world.stream().num_events;
+  for (int i = 0; i < 3; ++i) world.Call({});
+  EXPECT_EQ(world.stream().num_events, num_events);
   EXPECT_THAT(Described(), IsEmpty());
-  EXPECT_EQ(page_.num_notes, 6);
+  EXPECT_EQ(page_.num_notes, 7);
 }
 
 TEST_F(Plugin, SizesAreThoseOfNcclTests) {
-  ReplayedCommunicator pair(kPlugin, 0, 2);
+  ReplayedCommunicator pair(kPlugin, {.size = 2});
   Select(true);
-  pair.Issue({{"AllGather", 100, "ncclInt8"},
-              {"ReduceScatter", 100, "ncclBfloat16"},
-              {"Reduce", 100, "Unknown"},
-              {"Send", 100, "ncclInt64", 1},
-              {"Recv", 100, "ncclFloat8e4m3", 1}});
-  EXPECT_THAT(Described(), testing::UnorderedElementsAre(
-                               "all_gather nccl-abc 200 5000ns",
-                               "reduce_scatter nccl-abc 400 5000ns", "reduce nccl-abc 100 5000ns",
-                               "send nccl-abc 800 5000ns", "recv nccl-abc 100 5000ns"));
-}
-
-TEST_F(Plugin, BadSamplesAreDroppedAndALostChannelIsGivenUp) {
-  ReplayedCommunicator world(kPlugin, 0, 4);
-  Select(true);
-  constexpr uint64_t kDay = 86'400'000'000'000;
-  for (const auto& times :
-       {std::pair<uint64_t, uint64_t>{0, 9}, {9, 0}, {9, 9}, {9, 5}, {9, kDay}}) {
-    world.Issue({{.channels = {times}}});
-  }
-  world.Issue({{.num_silent_channels = 1}});
-  world.Issue({{.channels = {}}});
-  EXPECT_THAT(Described(), testing::UnorderedElementsAre("all_reduce world 1024 5000ns",
-                                                         "all_reduce world 1024 issue"));
-  EXPECT_EQ(page_.num_dropped, 5);
-}
-
-TEST_F(Plugin, ASendToOneselfEndsTheUseOfChannelTimersEvenWhileOff) {
-  ReplayedCommunicator world(kPlugin, 0, 4);
-  world.Issue({{.func = "Send", .peer = 0}, {.func = "Recv", .peer = 0}});
-  world.Drain();
-  Select(true);
-  EXPECT_EQ(Mask() & kOnTheGpu, nccl::kKernelLaunch);
-  world.Issue({{.func = "Send", .peer = 1}, {.func = "Recv", .peer = 0}});
+  pair.CallInGroup({{"AllGather", 10, 100, "ncclInt8"},
+                    {"ReduceScatter", 10, 100, "ncclBfloat16"},
+                    {"Reduce", 10, 100, "Unknown"},
+                    {"Send", 10, 100, "ncclInt64", 1},
+                    {"Recv", 10, 100, "ncclFloat8e4m3", 1}});
   EXPECT_THAT(Described(),
-              testing::UnorderedElementsAre("send world 1024 events", "recv world 1024 events"));
+              UnorderedElementsAre("all_gather nccl-abc 200 50", "reduce_scatter nccl-abc 400 50",
+                                   "reduce nccl-abc 100 50", "send nccl-abc 800 50",
+                                   "recv nccl-abc 100 50"));
+}
+
+TEST_F(Plugin, CommunicatorsInOneGroupAreTimedApart) {
+  ReplayedCommunicator own(kPlugin, {.name = "muster:ep"});
+  ReplayedCommunicator first(kPlugin, {});
+  ReplayedCommunicator second(kPlugin, {});
+  Select(true);
+  ReplayedCommunicator::GroupStart();
+  own.Call({.kernel_ns = 1000});
+  first.Call({.kernel_ns = 2000});
+  second.Call({.kernel_ns = 4000});
+  ReplayedCommunicator::GroupEnd();
+  EXPECT_THAT(Times(), ElementsAre(2000, 4000));
 }
 
 TEST_F(Plugin, CapturedOpsAndMustersOwnAreNeitherNotedNorTimed) {
-  ReplayedCommunicator world(kPlugin, 0, 4);
-  ReplayedCommunicator own(kPlugin, 0, 4, "muster:ep");
+  ReplayedCommunicator world(kPlugin, {});
+  ReplayedCommunicator own(kPlugin, {.name = "muster:ep"});
   Select(true);
-  own.Issue({{}});
-  world.Issue({{.is_captured = true}});
-  own.Drain();
-  world.Drain();
-  EXPECT_EQ(page_.num_notes, 0);
-  EXPECT_EQ(Mask() & kOnTheGpu, nccl::kKernelLaunch);
+  world.CallInGroup({{}});
+  const int num_events = world.stream().num_events;
+  world.Call({.is_captured = true});
+  own.Call({});
+  EXPECT_EQ(page_.num_notes, 1);
+  EXPECT_EQ(world.stream().num_events, num_events);
+  EXPECT_EQ(own.stream().num_events, 0);
 }
 
 TEST_F(Plugin, AProcessWithSeveralGpusCountsEachOpOnce) {
-  ReplayedCommunicator first(kPlugin, 0, 4, nullptr, /*id=*/1);
-  ReplayedCommunicator second(kPlugin, 1, 4, nullptr, /*id=*/1);
+  ReplayedCommunicator first(kPlugin, {.rank = 0, .id = 1});
+  ReplayedCommunicator second(kPlugin, {.rank = 1, .id = 1});
   Select(true);
-  first.Issue({{}});
-  second.Issue({{}});
-  EXPECT_THAT(Described(), ElementsAre("all_reduce world 1024 5000ns"));
-}
-
-TEST_F(Plugin, BesideTheHooksItOnlyAddsTimesToTheirOps) {
-  ReplayedCommunicator world(kPlugin, 0, 4);
-  Observer::Current()->mask().HandToHooks();
-  Select(true);
-  EXPECT_EQ(Mask(), 0);
-  world.Issue({{}});
-  Hooked(Stopwatch::kChannelTimers, [&] { world.Issue({{}, {.channels = {{6000, 9000}}}}); });
-  EXPECT_EQ(Mask(), 0);
-  world.Issue({{}});  // Its Coll would have the stale handle for a parent.
-  EXPECT_THAT(Described(), ElementsAre("all_to_all ep 77 8000ns"));
-
-  Hooked(Stopwatch::kLaunchEvents,
-         [&] { world.Issue({{.func = "Send", .peer = 0}, {.func = "Send", .peer = 1}}); });
-  EXPECT_THAT(Described(), ElementsAre("all_to_all ep 77 events"));
-  Hooked(Stopwatch::kChannelTimers, [] {});  // As in a group of one.
-  EXPECT_THAT(Described(), ElementsAre("all_to_all ep 77 issue"));
-  EXPECT_EQ(page_.num_notes, 3);
+  first.Call({});
+  second.Call({});
+  EXPECT_THAT(Described(), ElementsAre("all_reduce world 1024 5000"));
 }
 
 TEST_F(Plugin, WithTheGpuStalledItNeitherBlocksNorGrows) {
-  ReplayedCommunicator world(kPlugin, 0, 4);
+  ReplayedCommunicator world(kPlugin, {});
   Select(true);
-  {
-    const auto stall = world.Stall();
-    for (size_t i = 0; i < DeviceTimes::kMaxOps + 100; ++i) world.Issue({{}});
-    EXPECT_EQ(page_.num_dropped, 100);
-  }
+  world.stream().stalled_at_ns = 0;
+  for (size_t i = 0; i < DeviceTimes::kMaxOps + 100; ++i) world.Call({});
+  EXPECT_EQ(page_.num_dropped, 100);
+  world.stream().stalled_at_ns = UINT64_MAX;
   EXPECT_EQ(Records().size(), DeviceTimes::kMaxOps);
 }
 
 TEST_F(Plugin, ThreadsAndTogglesLoseNothing) {
-  const ReplayedCommunicator first(kPlugin, 0, 4);
+  const ReplayedCommunicator first(kPlugin, {});
   std::vector<std::jthread> threads;
-  threads.reserve(4);
-  for (int i = 0; i < 4; ++i) {
-    threads.emplace_back([](const std::stop_token& stop) {
-      while (!stop.stop_requested()) {
-        ReplayedCommunicator world(kPlugin, 0, 4);
-        for (int op = 0; op < 20; ++op) world.Issue({{}, {.func = "Send", .peer = 1}});
+  threads.reserve(kNcclVersions.size());
+  for (const int version : kNcclVersions) {
+    threads.emplace_back([version](const std::stop_token& stop) {
+      for (bool is_blocking = false; !stop.stop_requested(); is_blocking = !is_blocking) {
+        ReplayedCommunicator world(kPlugin, {version, is_blocking});
+        for (int op = 0; op < 10; ++op) {
+          world.CallInGroup({{.kernel_ns = 4000}, Message("Send", 1)});
+          world.Call({});
+        }
         std::this_thread::sleep_for(std::chrono::milliseconds(5));
       }
     });
@@ -238,28 +280,51 @@ TEST_F(Plugin, ThreadsAndTogglesLoseNothing) {
     const uint64_t before = page_.num_selected;
     Select(true);
     WaitFor([&] { return page_.num_selected > before + 100; });
-    if (i == 7) Observer::Current()->mask().DistrustChannelTimers();
-    page_.selection.Write({.revision = ++revision_});
-    WaitFor([] { return !Observer::Current()->recorder().is_timing(); });
+    Select(false);
   }
   threads.clear();
-  const std::vector<TimingRecord> records = Records();
-  EXPECT_GT(records.size(), 1000);
+  EXPECT_THAT(Times(), testing::AllOf(testing::SizeIs(testing::Gt(1000)), testing::Each(5000)));
   EXPECT_EQ(page_.num_dropped, 0);
-  for (const TimingRecord& record : records) {
-    ASSERT_TRUE(record.clock != TimeSource::kNcclKernel || record.duration_ns == 5000);
-  }
 }
 
 TEST_F(Plugin, WithNoAgentItStaysOutOfTheWay) {
   unsetenv("MUSTER_AGENT");
   nccl_mask = -1;
-  ReplayedCommunicator world(kPlugin, 0, 4);
-  EXPECT_EQ(Mask(), 0);
+  ReplayedCommunicator world(kPlugin, {});
+  EXPECT_EQ(nccl_mask, 0);
   nccl_mask = -1;  // As NCCL's own override may set it.
-  world.Issue({{}});
-  world.Drain();
+  world.Call({});
   EXPECT_EQ(page_.num_notes, 0);
+}
+
+// The replay has to be able to mislead a plugin, or the tests above would prove little.
+TEST(NcclReplay, KernelTimersAreThoseOfOtherOpsOnceOneWentUnprofiled) {
+  static std::vector<uint64_t> times;
+  const nccl::Profiler trusting = {
+      .init = [](void**, uint64_t, int*, const char*, int, int, int, void*) { return 0; },
+      .start_event =
+          [](void*, void** handle, const nccl::Event* event) {
+            *handle = &times;
+            if (event->type == kKernelCh) times.push_back(-event->words[1]);
+            return 0;
+          },
+      .stop_event = [](void*) { return 0; },
+      .record_state =
+          [](void*, int, const uint64_t* end_ns) {
+            times.back() += *end_ns;
+            return 0;
+          }};
+  for (const int version : kNcclVersions) {
+    ReplayedCommunicator world(trusting, {version});
+    times.clear();
+    for (const auto& [mask, kernel_ns] :
+         {std::pair(kKernelCh, 10U), {0, 20U}, {kKernelCh, 30U}, {kKernelCh, 40U}}) {
+      nccl_mask = mask;
+      world.Call({.kernel_ns = kernel_ns});
+    }
+    for (int i = 0; i < 64; ++i) world.Call({.kernel_ns = 50});
+    EXPECT_EQ(times.at(1), version < 23100 ? 30 : 50) << version;
+  }
 }
 
 }  // namespace

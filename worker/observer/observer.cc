@@ -129,7 +129,6 @@ void Observer::EndStep(int64_t completed_steps) {
   if (is_early) NoteContext(/*is_certain=*/false);
   recorder().Publish(StepRecord{completed_steps - 1, static_cast<uint64_t>(duration.count())});
   recorder().EndStep(Recorder::Stepper::kObserver, completed_steps, now);
-  mask_.Follow(recorder().is_timing());
 }
 
 void Observer::NoteGpu(int index) {
@@ -164,7 +163,6 @@ void Observer::RunInBackground() {
       FollowLayout();
     }
     recorder().Poll(Clock::now());
-    mask_.Follow(recorder().is_timing());
     device_times_.Collect(Clock::now());
   }
 }

@@ -4,7 +4,6 @@
 
 #include "worker/attach/attachment.h"
 #include "worker/observer/nccl/device_times.h"
-#include "worker/observer/nccl/event_mask.h"
 
 namespace muster::internal {
 
@@ -37,7 +36,6 @@ class Observer {
 
   Recorder& recorder() const { return attachment_->recorder(); }
   DeviceTimes& device_times() { return device_times_; }
-  EventMask& mask() { return mask_; }
   int rank() const { return attachment_->welcome().rank; }
   int world() const { return attachment_->welcome().layout.world; }
   // Selected ops on the CPU that the exit should wait for.
@@ -73,7 +71,6 @@ class Observer {
 
   const std::shared_ptr<Attachment> attachment_;
   DeviceTimes device_times_;
-  EventMask mask_;
   std::atomic<int> num_unfinished_ = 0;
   std::atomic<int> gpu_ = -1;
   std::atomic<void*> context_ = nullptr;

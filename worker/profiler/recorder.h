@@ -54,8 +54,6 @@ class Recorder {
   }
   void Publish(const StepRecord& record);
 
-  // Whether any op may be timed now.
-  bool is_timing() const { return gate_.is_open() || is_sampling(); }
   int64_t step() const { return page_.step.load(std::memory_order_relaxed); }
 
   // The observer ends steps only until a session does.

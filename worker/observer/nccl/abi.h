@@ -8,22 +8,16 @@ namespace muster::internal::nccl {
 
 // An event's type, and its bit in the mask. A bit also brings the events that its own lie inside.
 enum EventType : int {
-  kGroup = 1,
-  kColl = 2,
-  kP2p = 4,
-  kProxyOp = 8,
-  kKernelCh = 64,
   kGroupApi = 256,
   kCollApi = 512,
   kP2pApi = 1024,
   kKernelLaunch = 2048,
 };
 
-inline constexpr int kKernelChStop = 22;  // A state, whose argument is the GPU's time.
-
 struct Event {
   struct GroupApi {
     bool graph_captured;
+    int depth;
   };
   struct CollApi {
     const char* func;
@@ -40,55 +34,27 @@ struct Event {
     void* stream;
     bool graph_captured;
   };
-  struct Coll {
-    uint64_t sequence;
-    const char* func;
-    const void* send_buffer;
-    void* receive_buffer;
-    size_t count;
-    int root;
-    const char* datatype;
-    uint8_t num_channels;
-    uint8_t num_warps;
-    const char* algorithm;
-    const char* protocol;
-    void* parent_group;
-  };
-  struct P2p {
-    const char* func;
-    void* buffer;
-    const char* datatype;
-    size_t count;
-    int peer;
-    uint8_t num_channels;
-  };
-  struct KernelCh {
-    uint8_t channel;
-    uint64_t gpu_ns;
-  };
   struct KernelLaunch {
     void* stream;
   };
 
   uint64_t type;
   void* parent;
-  int rank;  // Set for Coll and P2p only.
+  int rank;
   union {
     GroupApi group_api;
     CollApi coll_api;
     P2pApi p2p_api;
-    Coll coll;
-    P2p p2p;
-    KernelCh kernel_ch;
     KernelLaunch kernel_launch;
+    uint64_t words[11];  // The other types' fields.
   };
 };
 
-static_assert(sizeof(Event) == 112 && offsetof(Event, coll_api.func) == 24 &&
+static_assert(sizeof(Event) == 112 && offsetof(Event, group_api.depth) == 28 &&
+              offsetof(Event, coll_api.func) == 24 && offsetof(Event, coll_api.stream) == 56 &&
               offsetof(Event, coll_api.graph_captured) == 64 &&
-              offsetof(Event, p2p_api.graph_captured) == 56 &&
-              offsetof(Event, coll.num_channels) == 80 && offsetof(Event, p2p.peer) == 56 &&
-              offsetof(Event, p2p.num_channels) == 60 && offsetof(Event, kernel_ch.gpu_ns) == 32);
+              offsetof(Event, p2p_api.stream) == 48 &&
+              offsetof(Event, p2p_api.graph_captured) == 56);
 
 // Each function returns an ncclResult_t.
 struct Profiler {

@@ -2,39 +2,33 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <utility>
 
 #include "worker/comm/nccl_name.h"
-#include "worker/observer/observer.h"
+#include "worker/observer/nccl/communicator.h"
 
 namespace muster::internal::nccl {
 namespace {
 
-// A handle is a number with its kind in the low bits, and never a pointer. NCCL stops a CollApi
-// handle again and again once the mask has fallen, and a ProxyOp's parent may be another process's.
-enum class Kind : uint8_t { kNone, kOp, kOwnOp, kBatch, kLaunch, kChannel };
-constexpr int kKindBits = 4;
+// It never changes, so each op is either reported whole or not at all. None of these events reaches
+// the GPU or NCCL's proxy thread.
+constexpr int kMask = kGroupApi | kCollApi | kP2pApi | kKernelLaunch;
 
-void* HandleOf(Kind kind, uint64_t value) {
-  if (value == 0) return nullptr;
-  return reinterpret_cast<void*>(value << kKindBits | static_cast<uint64_t>(kind));
-}
-
-// 0 if it is of another kind.
-uint64_t ValueOf(void* handle, Kind kind) {
-  const auto bits = reinterpret_cast<uintptr_t>(handle);
-  return bits % (1 << kKindBits) == static_cast<uint64_t>(kind) ? bits >> kKindBits : 0;
-}
-
-DeviceTimes::Token OpOf(void* handle) {
-  return ValueOf(handle, Kind::kOp) | ValueOf(handle, Kind::kOwnOp);
-}
-
-// The call that this thread is in, when the plugin is alone.
-struct OwnCall {
-  DeviceTimes::Token token = 0;
-  OutsideTools::Range range = 0;
+// What NCCL passes back for a communicator.
+struct Context {
+  Communicator communicator;
+  // For the ops that come from outside PyTorch's hooks.
+  ObservedGroup group;
+  std::string name;
 };
-thread_local OwnCall own_call;
+
+// What is to be ended with the thread's call, and with its group.
+thread_local OutsideTools::Range range_of_call = 0;
+thread_local std::shared_ptr<Stopwatch> stopwatch_of_bare_call;
+
+// The addresses of these are handles. Any other handle is the Stopwatch of a launch.
+char group_handle;
+char call_handle;
 
 // NCCL calls uint8 "Unknown".
 uint64_t ElementBytes(std::string_view datatype) {
@@ -55,99 +49,93 @@ std::optional<Op> OpCalled(std::string_view func) {
 }
 
 template <typename Call>
-void* BeginOwnOp(Observer& observer, ObservedGroup& group, const Call& call, uint64_t batch) {
+std::optional<TimingRecord> NoteCall(Observer& observer, Context& context, const Call& call) {
   const std::optional<Op> op = OpCalled(call.func != nullptr ? call.func : "");
-  if (!op) return nullptr;
+  if (!op) return std::nullopt;
+  ObservedGroup& group = context.group;
+  // Not at the start, or each of PyTorch's communicators would use up a name.
+  if (group.name == 0) group.name = observer.recorder().Intern(context.name);
   uint64_t bytes = call.count * ElementBytes(call.datatype != nullptr ? call.datatype : "");
   // The count of these is for each rank.
   for (const Op spread :
        {Op::kAllGather, Op::kReduceScatter, Op::kAllToAll, Op::kGather, Op::kScatter}) {
     if (op == spread) bytes *= group.size;
   }
-  Recorder& recorder = observer.recorder();
-  // NCCL tells the peer of a send or a receive only later, so those have no lane.
-  const std::optional<TimingRecord> record = recorder.Note(
-      group.Identify(*op), observer.LaneOf(group, *op, /*peer=*/-1), bytes, /*asked_for=*/false);
-  if (!record) return nullptr;
-
-  const Stopwatch stopwatch = observer.mask().stopwatch();
-  DeviceTimes& times = observer.device_times();
-  const DeviceTimes::Token token =
-      times.Begin(*record, stopwatch, observer.mask().has_just_changed());
-  if (token == 0) return nullptr;
-  // NCCL has read the mask already. If that lagged behind the selection, no kernel will be seen.
-  if (observer.mask().Allows(stopwatch)) times.OnAnnounced(token, batch);
-  observer.mask().Follow(/*is_timing=*/true);
-  own_call = {token, recorder.tools().BeginRange(*record)};
-  return HandleOf(Kind::kOwnOp, token);
+  // NCCL does not tell the peer of a send or a receive here, so those have no lane.
+  return observer.recorder().Note(group.Identify(*op), observer.LaneOf(group, *op, /*peer=*/-1),
+                                  bytes, /*asked_for=*/false);
 }
 
 template <typename Call>
-void* OnCall(Observer& observer, ObservedGroup* group, const Call& call, void* parent) {
-  if (group == nullptr || call.graph_captured) return nullptr;
-  const uint64_t batch = ValueOf(parent, Kind::kBatch);
-  if (observer.mask().is_alone()) return BeginOwnOp(observer, *group, call, batch);
-  observer.device_times().OnAnnounced(op_in_hand, batch);
-  return HandleOf(Kind::kOp, op_in_hand);
+void* StartCall(Observer& observer, Context& context, const Call& call) {
+  constexpr bool kIsCollective = std::is_same_v<Call, Event::CollApi>;
+  Communicator& communicator = context.communicator;
+  HookedCall* hooked = this_caller.hooked_call;
+  const bool is_noted_here = hooked == nullptr && !call.graph_captured;
+  const auto record = is_noted_here ? NoteCall(observer, context, call) : std::nullopt;
+  if (!record) {
+    const bool is_timed = hooked != nullptr && hooked->is_timed && !call.graph_captured;
+    communicator.OnCall(call.stream, kIsCollective, is_timed ? &hooked->stopwatch : nullptr);
+    return nullptr;
+  }
+  range_of_call = observer.recorder().tools().BeginRange(*record);
+  std::shared_ptr<Stopwatch> stopwatch;
+  communicator.OnCall(call.stream, kIsCollective, &stopwatch);
+  // Only then is the end of the group event sure to come after the launch.
+  if (this_caller.depth == 1 && communicator.is_blocking()) stopwatch_of_bare_call = stopwatch;
+  observer.device_times().Follow(*record, std::move(stopwatch));
+  return &call_handle;
 }
 
-void* OnEvent(Observer& observer, ObservedGroup* group, const Event& event) {
-  static std::atomic<uint64_t> last_batch = 0;
-  DeviceTimes& times = observer.device_times();
-  const DeviceTimes::Token op = OpOf(event.parent);
-  switch (event.type) {
-    case kGroupApi:
-      if (!event.group_api.graph_captured) return HandleOf(Kind::kBatch, ++last_batch);
-      observer.mask().DistrustChannelTimers();
-      return nullptr;
-    case kCollApi:
-      return OnCall(observer, group, event.coll_api, event.parent);
-    case kP2pApi:
-      return OnCall(observer, group, event.p2p_api, event.parent);
-    case kColl:
-      times.OnQueued(op, event.coll.num_channels);
-      return HandleOf(Kind::kOp, op);
-    case kP2p:
-      if (event.p2p.peer == event.rank) observer.mask().DistrustChannelTimers();
-      times.OnQueued(op, event.p2p.peer == event.rank ? 0 : event.p2p.num_channels);
-      return HandleOf(Kind::kOp, op);
-    case kKernelCh:
-      times.OnChannelStart(op, event.kernel_ch.gpu_ns);
-      return HandleOf(Kind::kChannel, op);
-    case kKernelLaunch: {
-      const uint64_t batch = ValueOf(event.parent, Kind::kBatch);
-      const bool is_wanted = batch != 0 && times.Awaits(batch);
-      const auto launch =
-          is_wanted ? times.launches().Begin(batch, event.kernel_launch.stream) : std::nullopt;
-      return launch ? HandleOf(Kind::kLaunch, *launch + 1) : nullptr;
-    }
-    default:
-      return nullptr;
-  }
+void* StartGroup(const Event::GroupApi& group) {
+  static std::atomic<uint64_t> last_group = 0;
+  this_caller.group = last_group.fetch_add(1, std::memory_order_relaxed) + 1;
+  this_caller.depth = group.depth;
+  this_caller.is_in_group = true;
+  return &group_handle;
+}
+
+void StopGroup() {
+  this_caller.is_in_group = false;
+  if (stopwatch_of_bare_call != nullptr) std::exchange(stopwatch_of_bare_call, nullptr)->Finish();
+}
+
+void* StartLaunch(Context& context, const Event::KernelLaunch& launch) {
+  Stopwatch* stopwatch = context.communicator.OnLaunch();
+  if (stopwatch != nullptr) stopwatch->BeforeLaunch(launch.stream);
+  return stopwatch;
+}
+
+void* OnEvent(Observer& observer, Context* context, const Event& event) {
+  // A group's event has the context of its first call, and may go on to other communicators.
+  if (event.type == kGroupApi) return StartGroup(event.group_api);
+  if (context == nullptr) return nullptr;
+  if (event.type == kCollApi) return StartCall(observer, *context, event.coll_api);
+  if (event.type == kP2pApi) return StartCall(observer, *context, event.p2p_api);
+  return event.type == kKernelLaunch ? StartLaunch(*context, event.kernel_launch) : nullptr;
 }
 
 // The communicators that this process has. One with several GPUs has each several times.
-class Communicators {
+class Contexts {
  public:
-  static Communicators& Get() {
-    static auto& all = *new Communicators;
+  static Contexts& Get() {
+    static auto& all = *new Contexts;
     return all;
   }
   // Null if it has this one already.
-  ObservedGroup* Add(uint64_t id, int size) {
+  Context* Add(uint64_t id) {
     const std::lock_guard lock(mutex_);
-    const auto [entry, is_new] = groups_.try_emplace(id);
-    if (is_new) entry->second.size = size;
+    const auto [entry, is_new] = by_id_.try_emplace(id);
     return is_new ? &entry->second : nullptr;
   }
-  void Remove(const void* group) {
+  void Remove(const void* context) {
     const std::lock_guard lock(mutex_);
-    std::erase_if(groups_, [&](const auto& entry) { return &entry.second == group; });
+    std::erase_if(by_id_, [&](const auto& entry) { return &entry.second == context; });
   }
 
  private:
   std::mutex mutex_;
-  std::map<uint64_t, ObservedGroup> groups_;
+  std::map<uint64_t, Context> by_id_;
 };
 
 void WarnOfSeveralGpus(const Observer& observer) {
@@ -182,56 +170,48 @@ int Init(void** context, uint64_t id, int* mask, const char* name, int /*num_nod
   }
   Observer& observer = **started;
   observer.recorder().page().observed = 1;
-  observer.mask().Follow(observer.recorder().is_timing());
-  observer.mask().Attach(mask);
+  std::atomic_ref(*mask).store(kMask);
 
   const std::string_view given = name != nullptr ? name : "";
   if (given.starts_with(kOwnCommunicatorPrefix)) return 0;
-  ObservedGroup* group = Communicators::Get().Add(id, num_ranks);
-  if (group == nullptr) {
+  Context* added = Contexts::Get().Add(id);
+  if (added == nullptr) {
     WarnOfSeveralGpus(observer);
     return 0;
   }
   observer.NoteContext(/*is_certain=*/true);
-  if (observer.mask().is_alone()) {
-    group->name = observer.recorder().Intern(GroupNameOf(observer, id, given, num_ranks));
-    group->lane = observer.recorder().lanes().OfId(id, num_ranks);
-  }
-  *context = group;
+  added->name = GroupNameOf(observer, id, given, num_ranks);
+  added->group.size = num_ranks;
+  // At once, so that a rank which never comes to the first op is known to be missing.
+  added->group.lane = observer.recorder().lanes().OfId(id, num_ranks);
+  *context = added;
   return 0;
 }
 
 int StartEvent(void* context, void** handle, const Event* event) {
   Observer* observer = Observer::Current();
-  *handle = observer != nullptr ? OnEvent(*observer, static_cast<ObservedGroup*>(context), *event)
-                                : nullptr;
+  *handle =
+      observer != nullptr ? OnEvent(*observer, static_cast<Context*>(context), *event) : nullptr;
   return 0;
 }
 
 int StopEvent(void* handle) {
   Observer* observer = Observer::Current();
   if (observer == nullptr) return 0;
-  if (const uint64_t launch = ValueOf(handle, Kind::kLaunch); launch != 0) {
-    observer->device_times().launches().End(launch - 1);
-  } else if (own_call.token != 0 && ValueOf(handle, Kind::kOwnOp) == own_call.token) {
-    observer->device_times().EndCall(own_call.token, /*succeeded=*/true);
-    observer->recorder().tools().EndRange(own_call.range);
-    own_call = {};
+  if (handle == &group_handle) {
+    StopGroup();
+  } else if (handle == &call_handle) {
+    observer->recorder().tools().EndRange(std::exchange(range_of_call, 0));
+  } else if (handle != nullptr) {
+    static_cast<Stopwatch*>(handle)->AfterLaunch();
   }
   return 0;
 }
 
-int RecordState(void* handle, int state, const uint64_t* argument) {
-  Observer* observer = Observer::Current();
-  if (observer != nullptr && state == kKernelChStop) {
-    observer->device_times().OnChannelEnd(ValueOf(handle, Kind::kChannel),
-                                          argument != nullptr ? *argument : 0);
-  }
-  return 0;
-}
+int RecordState(void* /*handle*/, int /*state*/, const uint64_t* /*argument*/) { return 0; }
 
 int Finalize(void* context) {
-  Communicators::Get().Remove(context);
+  Contexts::Get().Remove(context);
   return 0;
 }
 

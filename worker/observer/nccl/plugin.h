@@ -1,5 +1,5 @@
-// NCCL's profiler plugin. Alone it is the source of a job's ops. Beside the hooks in PyTorch it
-// only adds device times to theirs.
+// NCCL's profiler plugin. It adds device times to the ops that the hooks in PyTorch note, and is
+// itself the source of all other NCCL ops.
 #pragma once
 
 #include <muster/types.h>
@@ -8,10 +8,7 @@
 
 namespace muster::internal::nccl {
 
-// The op that the hooks are timing on this thread, as a DeviceTimes::Token.
-inline thread_local uint64_t op_in_hand = 0;
-
-// The members of Profiler. They always succeed, and only Init may wait.
+// The members of Profiler. They always succeed, and never wait for the GPU.
 MUSTER_EXPORT int Init(void** context, uint64_t id, int* mask, const char* name, int num_nodes,
                        int num_ranks, int rank, void* log);
 MUSTER_EXPORT int StartEvent(void* context, void** handle, const Event* event);

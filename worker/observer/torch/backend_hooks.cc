@@ -58,27 +58,59 @@ struct HookedClass {
 constinit AddressMap<HookedClass, 31> hooked_classes;  // By virtual table.
 constinit AddressMap<Backend, 4093> observed_backends;
 
-template <size_t kIndex, typename = std::remove_cvref_t<decltype(std::get<kIndex>(kMethods))>>
-struct Hook;
-
-template <size_t kIndex, Op kOp, Size kSize, typename Returned, typename... Args>
-struct Hook<kIndex, Method<kOp, kSize, Returned(Args...)>> {
+// What the hook of each of kMethods has.
+template <size_t kIndex, typename Returned, typename... Args>
+struct Signature {
   static bool Fits(const VirtualMethod& method) {
-    auto parameter = method.parameters.begin();
+    [[maybe_unused]] auto parameter = method.parameters.begin();
     return method.name == std::get<kIndex>(kMethods).name &&
            method.parameters.size() == sizeof...(Args) && (IsSpelled<Args>(*parameter++) && ...);
   }
 
-  static Returned Call(void* self, Args... args) {
+  static Returned CallOriginal(void* self, Args... args) {
     void* original = hooked_classes.Find(VirtualTableAddress(self))->originals[kIndex];
+    return reinterpret_cast<Returned (*)(void*, Args...)>(original)(self, args...);
+  }
+};
+
+// Null if the call is not to be observed.
+Backend* BackendOf(const ObservedCall& call, void* self) {
+  return call.is_outermost() && Observer::Current() != nullptr ? observed_backends.Find(self)
+                                                               : nullptr;
+}
+
+template <size_t kIndex, typename = std::remove_cvref_t<decltype(std::get<kIndex>(kMethods))>>
+struct Hook;
+
+template <size_t kIndex, Op kOp, Size kSize, typename Returned, typename... Args>
+struct Hook<kIndex, Method<kOp, kSize, Returned(Args...)>> : Signature<kIndex, Returned, Args...> {
+  static Returned Call(void* self, Args... args) {
     ObservedCall call;
-    Observer* observer = call.is_outermost() ? Observer::Current() : nullptr;
-    if (Backend* backend = observer != nullptr ? observed_backends.Find(self) : nullptr) {
+    if (Backend* backend = BackendOf(call, self)) {
       CallFacts facts = ReadCall<kOp, kSize>(backend->group.size, args...);
       facts.blocks = std::is_void_v<Returned>;
-      call.Begin(*observer, *backend, facts);
+      call.Begin(*Observer::Current(), *backend, facts);
     }
-    return reinterpret_cast<Returned (*)(void*, Args...)>(original)(self, args...);
+    return Hook::CallOriginal(self, args...);
+  }
+};
+
+template <size_t kIndex>
+struct Hook<kIndex, BatchStart> : Signature<kIndex, void> {
+  static void Call(void* self) {
+    const ObservedCall call;
+    Hook::CallOriginal(self);
+    Backend* backend = BackendOf(call, self);
+    if (backend != nullptr && backend->is_nccl && !backend->batch) backend->batch.emplace();
+  }
+};
+
+template <size_t kIndex>
+struct Hook<kIndex, BatchEnd> : Signature<kIndex, Work> {
+  static Work Call(void* self) {
+    ObservedCall call;
+    if (Backend* backend = BackendOf(call, self)) call.EndBatch(*Observer::Current(), *backend);
+    return Hook::CallOriginal(self);
   }
 };
 
@@ -133,9 +165,9 @@ Status Observe(Observer& observer, void* backend, bool is_nccl, std::vector<int>
   Backend* entry = observed_backends.FindOrAdd(backend);
   if (entry == nullptr) return FailedPrecondition("it has made too many groups");
   entry->is_nccl = is_nccl;
-  entry->stopwatch = Stopwatch::kChannelTimers;
+  if (entry->batch) entry->batch->End(observer, /*succeeded=*/false);
+  entry->batch.reset();
   observer.Track(entry->group, std::move(members), std::move(hint));
-  if (is_nccl) observer.mask().HandToHooks();
   observer.recorder().page().observed = 1;
   return {};
 }

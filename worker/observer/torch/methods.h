@@ -24,6 +24,14 @@ struct Method {
   std::string_view name;
 };
 
+// The calls between these two are one batch.
+struct BatchStart {
+  std::string_view name;
+};
+struct BatchEnd {
+  std::string_view name;
+};
+
 using OnList = Work(Tensors&, const Options&);
 using OnTwo = Work(Tensor&, Tensor&, const Options&);
 using OnTwoLists = Work(Tensors&, Tensors&, const Options&);
@@ -60,6 +68,8 @@ inline constexpr std::tuple kMethods = {
     Method<Op::kRecv, Size::kFirst, Work(Tensors&, int)>{"recvAnysource"},
     Method<Op::kBarrier, Size::kNone, Work(const Options&)>{"barrier"},
     Method<Op::kBarrier, Size::kNone, void(const Options&, bool)>{"monitoredBarrier"},
+    BatchStart{"startCoalescing"},
+    BatchEnd{"endCoalescing"},
 };
 
 // Whether the demangler's spelling of a parameter is of this type.

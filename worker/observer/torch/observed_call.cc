@@ -3,8 +3,6 @@
 #include <exception>
 #include <utility>
 
-#include "worker/observer/nccl/plugin.h"
-
 namespace muster::internal::torch {
 
 // The host's time from a call until the last of its Works has finished.
@@ -51,11 +49,6 @@ namespace {
 
 thread_local ObservedCall* outermost_call = nullptr;
 
-bool SendsToItself(const Backend& backend, const CallFacts& facts) {
-  return facts.op == Op::kAllToAll || facts.op == Op::kGather || facts.op == Op::kScatter ||
-         facts.peer == backend.group.own_index;
-}
-
 }  // namespace
 
 ObservedCall::ObservedCall() : outermost_(outermost_call != nullptr ? outermost_call : this) {
@@ -68,30 +61,48 @@ void ObservedCall::Begin(Observer& observer, Backend& backend, const CallFacts& 
   const Library& library = *Library::Load();
   if (backend.is_nccl) {
     const int gpu = facts.tensor != nullptr ? library.GpuOf(*facts.tensor) : -1;
-    const bool is_capturing = gpu >= 0 && library.IsCapturing(gpu);
-    if (is_capturing || SendsToItself(backend, facts)) backend.stopwatch = Stopwatch::kLaunchEvents;
-    if (is_capturing) return;
+    if (gpu >= 0 && library.IsCapturing(gpu)) return;
     if (gpu >= 0) observer.NoteGpu(gpu);
+    EnterNccl(observer, backend.batch ? *backend.batch : own_nccl_call_);
   }
   Recorder& recorder = observer.recorder();
   Lane* lane = observer.LaneOf(backend.group, facts.op, facts.peer);
-  const std::optional<TimingRecord> noted =
-      recorder.Note(backend.group.Identify(facts.op), lane, facts.bytes, /*asked_for=*/false);
-  if (!noted) return;
+  record_ = recorder.Note(backend.group.Identify(facts.op), lane, facts.bytes, /*asked_for=*/false);
+  if (!record_) return;
 
+  range_ = recorder.tools().BeginRange(*record_);
+  if (nccl_call_ != nullptr) {
+    nccl_call_->is_timed = true;
+    return;
+  }
   observer_ = &observer;
   num_exceptions_ = std::uncaught_exceptions();
-  const TimingRecord& record = *noted;
-  range_ = recorder.tools().BeginRange(record);
-  if (backend.is_nccl) return BeginOnNccl(record, backend.stopwatch);
   has_spare_work_ = !facts.blocks;
-  timing_ = std::make_shared<WorkTiming>(observer, record, facts.blocks ? 0 : 1);
+  timing_ = std::make_shared<WorkTiming>(observer, *record_, facts.blocks ? 0 : 1);
   watch_ = library.Watch(timing_, WorkTiming::OnWorkEnd);
 }
 
-void ObservedCall::BeginOnNccl(const TimingRecord& record, Stopwatch stopwatch) {
-  token_ = nccl::op_in_hand = observer_->device_times().Begin(record, stopwatch_ = stopwatch);
-  if (token_ != 0) observer_->mask().Raise(stopwatch);
+void ObservedCall::EndBatch(Observer& observer, Backend& backend) {
+  if (!backend.batch) return;
+  own_nccl_call_ = *std::move(backend.batch);
+  backend.batch.reset();
+  EnterNccl(observer, own_nccl_call_);
+}
+
+void ObservedCall::EnterNccl(Observer& observer, nccl::HookedCall& call) {
+  observer_ = &observer;
+  num_exceptions_ = std::uncaught_exceptions();
+  nccl::this_caller.hooked_call = nccl_call_ = &call;
+}
+
+void ObservedCall::LeaveNccl(bool succeeded) {
+  nccl::this_caller.hooked_call = nullptr;
+  if (record_) {
+    // A trainer that has caught an error may never end its batch.
+    const bool is_kept = succeeded && nccl_call_->ops.size() < DeviceTimes::kMaxOps;
+    is_kept ? nccl_call_->ops.push_back(*record_) : observer_->recorder().Drop(*record_);
+  }
+  own_nccl_call_.End(*observer_, succeeded);
 }
 
 ObservedCall::~ObservedCall() {
@@ -102,15 +113,13 @@ ObservedCall::~ObservedCall() {
   outermost_call = nullptr;
   if (observer_ == nullptr) return;
   const bool succeeded = std::uncaught_exceptions() == num_exceptions_;
-  if (timing_ != nullptr) {
+  if (nccl_call_ != nullptr) {
+    LeaveNccl(succeeded);
+  } else {
     Library::Load()->Unwatch(watch_);
     timing_->EndCall(succeeded);
-  } else if (token_ != 0) {
-    nccl::op_in_hand = 0;
-    observer_->mask().Lower(stopwatch_);
-    observer_->device_times().EndCall(token_, succeeded);
   }
-  observer_->recorder().tools().EndRange(range_);
+  if (record_) observer_->recorder().tools().EndRange(range_);
 }
 
 }  // namespace muster::internal::torch

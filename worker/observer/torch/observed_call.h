@@ -1,5 +1,6 @@
 #pragma once
 
+#include "worker/observer/nccl/hooked_call.h"
 #include "worker/observer/observer.h"
 #include "worker/observer/torch/abi.h"
 
@@ -9,7 +10,9 @@ namespace muster::internal::torch {
 struct Backend {
   ObservedGroup group;
   bool is_nccl = false;
-  std::atomic<Stopwatch> stopwatch = Stopwatch::kChannelTimers;
+  // From startCoalescing to endCoalescing. A backend may call NCCL at any point between, and is
+  // then no safer for threads than this is.
+  std::optional<nccl::HookedCall> batch;
 };
 
 // What a call is about.
@@ -34,21 +37,25 @@ class ObservedCall {
   // A backend builds some ops from others, which are not the trainer's.
   bool is_outermost() const { return outermost_ == this; }
   void Begin(Observer& observer, Backend& backend, const CallFacts& facts);
+  // For endCoalescing.
+  void EndBatch(Observer& observer, Backend& backend);
 
  private:
-  void BeginOnNccl(const TimingRecord& record, Stopwatch stopwatch);
+  void EnterNccl(Observer& observer, nccl::HookedCall& call);
+  void LeaveNccl(bool succeeded);
 
   ObservedCall* outermost_;
   bool has_spare_work_ = true;  // The next inner call makes the Work that was expected of this one.
 
-  // The rest is for a selected op.
+  // The rest is for an op that is selected, or on NCCL.
   Observer* observer_ = nullptr;
   int num_exceptions_ = 0;
+  std::optional<TimingRecord> record_;
   OutsideTools::Range range_ = 0;
   std::shared_ptr<WorkTiming> timing_;
   uint64_t watch_ = 0;
-  DeviceTimes::Token token_ = 0;
-  Stopwatch stopwatch_ = {};
+  nccl::HookedCall own_nccl_call_;
+  nccl::HookedCall* nccl_call_ = nullptr;  // That, or the backend's batch.
 };
 
 }  // namespace muster::internal::torch
