@@ -6,11 +6,13 @@ DEVICE ?= cpu
 FUZZERS ?= layout filter page message deepspeed address
 FUZZ_SECONDS ?= 60
 KIT ?= build/gpu-kit
+KIT_PYTHON ?= 3.12
+KIT_VENV = build/tools/kit-$(KIT_PYTHON)
 # The simulated GPU is built against CUDA's real headers.
 HAS_CUDA = grep -qs 'MUSTER_FOUND_CUDA:INTERNAL=ON' build/CMakeCache.txt
 # Without cached bytecode, every worker would compile PyTorch again.
 PYTEST = PYTHONDONTWRITEBYTECODE= .venv/bin/pytest
-NEEDS_SIM = tests/e2e/test_gpu_check.py tests/e2e/test_simulated_gpu.py
+NEEDS_SIM = tests/e2e/test_simulated_gpu.py
 # Each run of tests leaves a JUnit file here, in which .ci/run looks for skips.
 REPORTS = $(CURDIR)/build/reports
 
@@ -41,7 +43,7 @@ test:
 	@# below, where it is seen.
 	@if $(HAS_CUDA); then { $(call compile,sim,nice -n 19) && $(call compile,cpu,nice -n 19); } >/dev/null 2>&1; fi & \
 	$(call check,release) && scripts/install-python.sh $(CMAKE_FLAGS) && \
-	$(call pytest,e2e) tests/e2e $(NEEDS_SIM:%=--ignore %) && $(call pytest,python) tests/python; \
+	$(call pytest,e2e) tests/e2e --ignore $(NEEDS_SIM) && $(call pytest,python) tests/python; \
 	status=$$?; wait; exit $$status
 	@if $(HAS_CUDA); then $(call suite,sim) && $(call suite,cpu); \
 	else echo "Skipped the simulated GPU's tests, which need a CUDA toolkit's headers and nccl.h."; fi
@@ -68,18 +70,19 @@ bench: python
 	@scripts/bench.sh $(DEVICE)
 
 gpu-kit:
-	@scripts/setup.sh kit
-	@scripts/gpu-kit.sh $(KIT)
+	@scripts/setup.sh kit $(KIT_PYTHON)
+	$(call compile,release) --target library_test kernels_bench real_nccl_test
+	@export PYTHON=$(KIT_VENV)/bin/python && scripts/package.sh -DMUSTER_CUDA=ON $(CMAKE_FLAGS) && \
+	scripts/gpu-kit.sh "$(KIT)"
 
 # It installs nothing.
 gpu-check:
-	@KIT=$(KIT) scripts/gpu-check.sh $(STAGES)
+	@scripts/gpu-check.sh --kit "$(KIT)" $(if $(OUT),--out "$(OUT)") $(STAGES)
 
 gpu-rehearsal: gpu-kit
-	@scripts/setup.sh test
-	$(call compile,release) --target library_test kernels_bench
-	$(call compile,sim) --target library_test kernels_bench
-	@KIT=$(KIT) scripts/gpu-check.sh --rehearse $(STAGES)
+	@scripts/setup.sh rehearsal $(KIT_PYTHON)
+	@until PYTHON=$(KIT_VENV)/bin/python scripts/gpu-check.sh --rehearse --kit "$(KIT)" \
+	--work build/gpu-rehearsal $(STAGES); do [ $$? = 3 ] || exit; done
 
 lint:
 	@scripts/setup.sh lint

@@ -27,7 +27,7 @@ endif()
 
 # scripts/setup.sh unpacks the nccl-extensions package in build/tools.
 find_path(NCCL_EP_INCLUDE_DIR nccl_ep.h PATH_SUFFIXES include HINTS ENV NCCL_EP_HOME
-          ${MUSTER_KIT}/nccl_ep ${PROJECT_SOURCE_DIR}/build/tools/nccl-extensions/nccl/ep)
+          ${PROJECT_SOURCE_DIR}/build/tools/nccl-extensions/nccl/ep)
 if(NOT NCCL_EP_INCLUDE_DIR)
   message(NOTICE "Muster: no engine nccl_ep (nccl_ep.h is missing; set NCCL_EP_HOME)")
 endif()

@@ -1,29 +1,26 @@
 #!/usr/bin/env bash
-# Fills a folder with the sources and headers that gpu-check.sh needs beyond CMake, a compiler, CUDA
-# and NCCL. Run it on a Debian machine with a network, and copy the folder with the checkout.
+# Fills a folder with all that gpu-check.sh runs, so that the GPU's machine builds nothing: the
+# wheel in dist/, the release build's test programs, and pytest. $PYTHON is the wheel's.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-kit=$(realpath -m "${1:?usage: gpu-kit.sh FOLDER}")
-nccl_ep=${NCCL_EP_HOME:-build/tools/nccl-extensions/nccl/ep}
+kit=${1:?usage: gpu-kit.sh FOLDER}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-# The system's own sources as deb-src, in lists of our own, so that apt's state stays as it is.
-mkdir -p "$work/lists/partial"
-# shellcheck disable=SC2016
-apt-get indextargets --no-release-info --format 'deb-src $(REPO_URI) $(RELEASE) main' 'Component: main' |
-  sort -u >"$work/sources.list"
-apt=(apt-get -qq -o "Dir::Etc::SourceList=$work/sources.list" -o Dir::Etc::SourceParts=-
-  -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work" -o APT::Sandbox::User=root)
-"${apt[@]}" update || true # One unreachable source fails it.
-(cd "$work" && "${apt[@]}" source --download-only benchmark googletest >/dev/null)
+"$PYTHON" -m pip install --quiet --disable-pip-version-check --root-user-action ignore \
+  --no-compile --target "$work/packages" dist/muster_train-*.whl "$(grep -o 'pytest==[0-9.]*' pyproject.toml)"
+rm -r "$work/packages/bin"
 
-for package in benchmark googletest; do
-  mkdir -p "$kit/$package"
-  tar --extract --file "$work/$package"_*.orig.tar.?z --strip-components 1 --no-same-owner \
-    --directory "$kit/$package"
-done
-mkdir -p "$kit/nccl_ep"
-cp -r "$nccl_ep/include" "$kit/nccl_ep"
+mkdir -p "$work"/tests/{bin,lib,share/muster/licences}
+cp build/bench/kernels_bench build/tests/{library_test,real_nccl_test} "$work/tests/bin"
+cp build/lib/libmuster.so "$work/tests/lib"
+strip --strip-debug "$work"/tests/{bin,lib}/*
+LD_LIBRARY_PATH=$work/tests/lib "$PYTHON" scripts/bundle.py "$work/tests"
+
+mkdir -p "$kit"
+tar --create --gzip --file "$kit/kit.tar.gz" --directory "$work" --owner 0 --group 0 packages tests
+"$PYTHON" -c 'import sys; print(*sys.version_info[:2], sep=".")' >"$kit/python.txt"
+commit=$(git describe --always --dirty 2>/dev/null || echo unknown)
+echo "commit $commit, built $(date -u '+%F %T') UTC" >"$kit/source.txt"
 echo "The kit is in $kit ($(du -sh "$kit" | cut -f1))."

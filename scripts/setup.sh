@@ -5,9 +5,10 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-purpose=${1:?usage: setup.sh build|package|toolkit|compile|python|test|deploy|lint|kit}
+purpose=${1:?usage: setup.sh build|package|toolkit|compile|python|test|deploy|lint|kit|rehearsal}
 tools=build/tools
 uv=uv==0.13.15
+rehearsed_torch=torch==2.11.0
 nccl_extensions=nccl-extensions==0.1.0
 cuda_wheels=(nvidia-cuda-{crt,nvcc}==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-runtime==13.0.96)
 cuda_wheels+=(nvidia-{cuda-cccl,nvtx}==13.0.85 nvidia-nccl-cu13==2.28.9)
@@ -17,10 +18,10 @@ packages+=(ccache cmake g++ ninja-build python3-venv)
 if [[ ! $purpose =~ ^(build|package)$ ]]; then
   packages+=(iproute2 libbenchmark-dev libboost-context-dev libgmock-dev libgtest-dev openssl)
 fi
-if [[ $purpose =~ ^(compile|test|lint)$ ]]; then
+if [[ $purpose =~ ^(compile|test|lint|kit)$ ]]; then
   packages+=(clang-19 libclang-rt-19-dev)
 fi
-if [[ $purpose == package ]]; then
+if [[ $purpose =~ ^(package|kit)$ ]]; then
   packages+=(patchelf)
 fi
 if [[ $purpose == deploy ]]; then
@@ -67,14 +68,18 @@ pip_install() {
 }
 
 # PyPI's PyTorch is some 6 GB, which uv installs in a fraction of pip's time.
-install_python_packages() {
+uv_install() {
   [[ -x $tools/venv/bin/uv ]] || pip_install "$uv"
+  "$tools/venv/bin/uv" pip install --quiet "$@"
+}
+
+install_python_packages() {
   [[ -x .venv/bin/python ]] || python3 -m venv .venv
   local stamp=.venv/installed wanted
   wanted=$(sed -n '/^\[dependency-groups\]/,/^\]/p' pyproject.toml)
   [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && return
   echo "Installing in .venv: pyproject.toml's test group, with PyTorch"
-  "$tools/venv/bin/uv" pip install --quiet --python .venv/bin/python --group test
+  uv_install --python .venv/bin/python --group test
   echo "$wanted" >"$stamp"
 }
 
@@ -123,6 +128,19 @@ from_conda_forge() {
   micromamba create --yes --quiet --prefix "$PWD/$folder" --channel conda-forge "$@"
 }
 
+# Usage: install_kit_python VERSION
+install_kit_python() {
+  local python=python$1
+  [[ -x $tools/kit-$1/bin/python ]] && return
+  if ! "$python" -c '' &>/dev/null; then
+    from_conda_forge "$python" "$python" "python=$1"
+    python=$tools/$python/bin/$python
+  fi
+  "$python" -m venv "$tools/kit-$1" && return
+  echo "The kit needs python$1 on PATH, or micromamba to install it. See KIT_PYTHON." >&2
+  exit 1
+}
+
 # Usage: unpack FOLDER PACKAGE...
 # For Debian's packages that would start a server if they were installed.
 unpack() {
@@ -140,7 +158,8 @@ install_packages
 case $purpose in
 build | package | compile) if has_cuda; then install_nccl_extensions || echo "Going on without engine nccl_ep."; fi ;;
 toolkit) install_toolkit ;;
-kit) install_nccl_extensions ;;
+kit) install_nccl_extensions && install_kit_python "${2:?which Python?}" ;;
+rehearsal) uv_install --python "$tools/kit-${2:?which Python?}/bin/python" "$rehearsed_torch" numpy ;;
 *)
   install_python_packages
   if has_cuda; then install_nccl_extensions; fi

@@ -1,0 +1,103 @@
+"""What has run so far: stages.json for the next call, and report.md and log.txt for people."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from enum import Enum
+from pathlib import Path
+
+from gpu_check.findings import Findings
+from gpu_check.stages import Stage
+
+
+class Result(Enum):
+    PASSED = "passed"
+    FAILED = "FAILED"
+    SKIPPED = "skipped"
+    NOT_RUN = "not run yet"
+
+
+@dataclass
+class Outcome:
+    seconds: int
+    found: Findings
+
+    @property
+    def result(self) -> Result:
+        if self.found.failures:
+            return Result.FAILED
+        return Result.SKIPPED if self.found.why_not_run else Result.PASSED
+
+    def summary(self) -> str:
+        found = self.found
+        if self.result is Result.SKIPPED:
+            return found.why_not_run
+        return f"{found.num_passed} passed, {len(found.failures)} failed, {len(found.skips)} skipped"
+
+
+class Report:
+    """It goes on from the one in `work` only if `subject`, the machine and the kit, is the same."""
+
+    def __init__(self, work: Path, out: Path | None, subject: list[str], stages: list[Stage]) -> None:
+        self._work, self._subject, self._stages = work, subject, stages
+        self._folders = [work] if out is None else [work, out]
+        self._outcomes: dict[str, Outcome] = {}
+        if (file := work / "stages.json").exists():
+            saved = json.loads(file.read_text())
+            for name, each in saved["stages"].items() if saved["subject"] == subject else ():
+                self._outcomes[name] = Outcome(each["seconds"], Findings(**each["found"]))
+        self._write()
+
+    def result_of(self, stage: Stage) -> Result:
+        outcome = self._outcomes.get(stage.name)
+        return outcome.result if outcome else Result.NOT_RUN
+
+    def add(self, stage: Stage, outcome: Outcome, log: str) -> None:
+        self._outcomes[stage.name] = outcome
+        self._log_of(stage).write_text(log)
+        self._write()
+
+    def forget(self, stages: list[Stage]) -> None:
+        for stage in stages:
+            self._outcomes.pop(stage.name, None)
+        self._write()
+
+    def verdict(self) -> str:
+        results = Counter(map(self.result_of, self._stages))
+        left = f"{results[Result.NOT_RUN]} of {len(self._stages)} stages are left for another call"
+        if results[Result.FAILED]:
+            return f"FAILED, and {left}" if results[Result.NOT_RUN] else "FAILED"
+        return f"Unfinished: {left}" if results[Result.NOT_RUN] else "Passed"
+
+    def _log_of(self, stage: Stage) -> Path:
+        return self._work / f"{stage.name}.log"
+
+    def _write(self) -> None:
+        outcomes = {name: asdict(outcome) for name, outcome in self._outcomes.items()}
+        logs = [self._log_of(stage) for stage in self._stages if stage.name in self._outcomes]
+        files = {
+            "stages.json": json.dumps({"subject": self._subject, "stages": outcomes}, indent=1),
+            "report.md": "\n".join(self._lines()),
+            "log.txt": "\n".join(f"=== {log.stem}\n{log.read_text()}" for log in logs if log.exists()),
+        }
+        for folder in self._folders:
+            folder.mkdir(parents=True, exist_ok=True)
+            for name, text in files.items():
+                (folder / "unfinished").write_text(text + "\n")
+                (folder / "unfinished").replace(folder / name)
+
+    def _lines(self) -> Iterator[str]:
+        yield f"# GPU check\n\n{self.verdict()}.\n"
+        yield from (f"- {line}" for line in self._subject)
+        yield "\n| Stage | Result | Seconds | Tests |\n|---|---|---|---|"
+        for stage in self._stages:
+            outcome = self._outcomes.get(stage.name)
+            details = f"{outcome.seconds} | {outcome.summary()}" if outcome else " | "
+            yield f"| `{stage.name}` | {self.result_of(stage).value} | {details} |"
+        for stage in self._stages:
+            found = self._outcomes[stage.name].found if stage.name in self._outcomes else Findings()
+            lines = [f"- FAILED: {failure}" for failure in found.failures]
+            lines += [f"- Skipped ({count}): {why}" for why, count in Counter(found.skips).items()]
+            if lines := lines + found.figures:
+                yield from (f"\n## {stage.title}\n", *lines)
