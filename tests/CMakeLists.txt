@@ -30,13 +30,15 @@ if(MUSTER_CPU)
   target_compile_definitions(library_test PRIVATE MUSTER_HAS_CPU)
 endif()
 if(MUSTER_HAS_CUDA)
-  target_sources(library_test PRIVATE library/graph_test.cc library/nccl_ep_test.cc)
+  target_sources(library_test PRIVATE library/graph_test.cc library/nccl_ep_test.cc
+                 library/streams_test.cc)
   if(NCCL_EP_INCLUDE_DIR)
     target_compile_definitions(library_test PRIVATE MUSTER_HAS_NCCL_EP)
   endif()
 endif()
 if(MUSTER_CUDA STREQUAL "SIMULATED")
-  target_sources(library_test PRIVATE library/gpu_cost_test.cc library/kernel_shape_test.cc)
+  target_sources(library_test PRIVATE library/gpu_cost_test.cc library/gpu_failure_test.cc
+                 library/kernel_shape_test.cc)
   target_link_libraries(library_test PRIVATE muster_kernels)
   if(NCCL_EP_INCLUDE_DIR)
     add_dependencies(library_test simulated_nccl_ep)
@@ -48,6 +50,9 @@ if(MUSTER_CUDA STREQUAL "SIMULATED")
   muster_cuda_sources(simulator_test sim/simulator_test.cu)
   muster_test(simulated_nccl_test SOURCES sim/nccl_test.cc LIBRARIES muster_cudart)
 endif()
+
+muster_test(nccl_environment_test SOURCES library/nccl_environment_test.cc
+            LIBRARIES muster_device muster_test_support)
 
 if(MUSTER_PROGRAMS)
   muster_test(control_test

@@ -48,7 +48,7 @@ Group Connect(nb::handle store, std::string name, std::vector<int> ranks, int ra
                                 .device_index = gpu.value_or(0),
                                 .address = std::move(address),
                                 .ranks = std::move(ranks),
- .will_all_reduce = false};
+                                .will_all_reduce = false};
   PythonStore adapter(store);
   return WithoutGil([&] {
     return session != nullptr ? session->CreateGroup(adapter, options)
@@ -73,7 +73,8 @@ void BindSession(nb::module_& module) {
 
   nb::class_<Session>(module, "Session")
       .def(nb::new_([](const std::vector<std::string>& groups) {
-        return WithoutGil([&] { return Session::Init({.groups = groups, .will_all_reduce = false}); });
+        return WithoutGil(
+            [&] { return Session::Init({.groups = groups, .will_all_reduce = false}); });
       }))
       .def_prop_ro("rank", &Session::rank)
       .def_prop_ro("world_size", &Session::world_size)

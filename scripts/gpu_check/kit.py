@@ -22,7 +22,9 @@ class Kit:
     def unpack(self) -> None:
         archive = self._folder / "kit.tar.gz"
         if not archive.exists():
-            raise CannotCheckError(f"{archive} is missing: run `make gpu-kit` where there is a network")
+            raise CannotCheckError(
+                f"{archive} is missing: run `make gpu-kit` where there is a network"
+            )
         made_for = (self._folder / "python.txt").read_text().strip()
         if made_for != (ours := "{}.{}".format(*sys.version_info)):
             raise CannotCheckError(

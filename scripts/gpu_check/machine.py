@@ -37,5 +37,7 @@ def describe_machine(is_rehearsal: bool) -> list[str]:
     try:
         found = output_of(sys.executable, "-c", ASK_PYTORCH, "cpu" if is_rehearsal else "cuda")
     except ChildProcessError as error:
-        raise CannotCheckError(f"{sys.executable} needs a PyTorch that works here: {error}") from None
+        raise CannotCheckError(
+            f"{sys.executable} needs a PyTorch that works here: {error}"
+        ) from None
     return [*lines, *f"{found}, Python {platform.python_version()}".splitlines()]

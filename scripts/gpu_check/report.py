@@ -33,13 +33,17 @@ class Outcome:
         found = self.found
         if self.result is Result.SKIPPED:
             return found.why_not_run
-        return f"{found.num_passed} passed, {len(found.failures)} failed, {len(found.skips)} skipped"
+        return (
+            f"{found.num_passed} passed, {len(found.failures)} failed, {len(found.skips)} skipped"
+        )
 
 
 class Report:
     """It goes on from the one in `work` only if `subject`, the machine and the kit, is the same."""
 
-    def __init__(self, work: Path, out: Path | None, subject: list[str], stages: list[Stage]) -> None:
+    def __init__(
+        self, work: Path, out: Path | None, subject: list[str], stages: list[Stage]
+    ) -> None:
         self._work, self._subject, self._stages = work, subject, stages
         self._folders = [work] if out is None else [work, out]
         self._outcomes: dict[str, Outcome] = {}
@@ -79,7 +83,9 @@ class Report:
         files = {
             "stages.json": json.dumps({"subject": self._subject, "stages": outcomes}, indent=1),
             "report.md": "\n".join(self._lines()),
-            "log.txt": "\n".join(f"=== {log.stem}\n{log.read_text()}" for log in logs if log.exists()),
+            "log.txt": "\n".join(
+                f"=== {log.stem}\n{log.read_text()}" for log in logs if log.exists()
+            ),
         }
         for folder in self._folders:
             folder.mkdir(parents=True, exist_ok=True)

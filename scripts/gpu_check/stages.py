@@ -121,7 +121,9 @@ class Checks:
             found.why_not_run = "it needs a GPU" if program else "it is not installed"
             return
         checked = {
-            "the benchmark": self._command(self._kit.programs / "kernels_bench", "--cuda", "--tiny"),
+            "the benchmark": self._command(
+                self._kit.programs / "kernels_bench", "--cuda", "--tiny"
+            ),
             "the suite": self._library_test("-*/cpu:Profil*:Session*:*Selftest*"),
         }
         flags = ["--error-exitcode", "9", "--report-api-errors", "no"]

@@ -186,16 +186,18 @@ class HangFinder {
     return nullptr;
   }
 
-  // A host that reads a result, such as its loss, stops behind the hosts that only queue work. It is
-  // not the cause if it has ended the step of its last op, and no member's device has.
+  // A host that reads a result, such as its loss, stops behind the hosts that only queue work. It
+  // is not the cause if it has ended the step of its last op, and no member's device has.
   bool MayWaitForItsDevice(int rank) const {
     const Seat* seat = is_still_[rank] && !HasExited(rank) ? SeatOfCurrentOp(rank) : nullptr;
     if (seat == nullptr) return false;
     const auto step = graph_.IssueAt(*seat, seat->sequence).value_or(Issue{}).step;
     return step < roster_.WorkerOf(rank).step() &&
-           std::ranges::all_of(graph_.MembersOf(graph_.LaneOf(*seat)), [&](const Seat* member) {
-             return roster_.WorkerOf(member->rank).finished_steps() <= step;
-           });
+           std::ranges::all_of(
+               graph_.MembersOf(graph_.LaneOf(*seat)),
+               [&](const Seat* member) {
+                 return roster_.WorkerOf(member->rank).finished_steps() <= step;
+               });
   }
 
   // A whole group whose last op is the same one is more likely inside it than all absent.

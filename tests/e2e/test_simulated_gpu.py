@@ -14,7 +14,8 @@ SIM = BUILD / "sim"
 TEXT = ROOT / "README.md"
 
 pytestmark = pytest.mark.skipif(
-    not (SIM / "libexec").exists(), reason="the sim preset, which needs a CUDA toolkit, is not built"
+    not (SIM / "libexec").exists(),
+    reason="the sim preset, which needs a CUDA toolkit, is not built",
 )
 
 

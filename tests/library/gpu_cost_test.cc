@@ -4,8 +4,6 @@
 #include <map>
 #include <optional>
 
-#include <cuda_runtime_api.h>
-
 #include "tests/library/loads.h"
 #include "tests/library/selections.h"
 #include "tests/sim/simulator.h"
@@ -14,7 +12,6 @@ namespace muster::test {
 namespace {
 
 using GpuCost = OnGpus;
-using GpuFailure = OnGpus;
 
 sim::Counters CostOf(const std::function<void()>& work) {
   const sim::Counters before = sim::ThreadCounters();
@@ -200,44 +197,14 @@ TEST_F(GpuCost, ATokenCrossesTheWireOnceForEachOtherRank) {
   });
 }
 
-TEST_F(GpuFailure, ThePerThreadStreamIsRefused) {
-  Run(1, [](Rank& r) {
-    EXPECT_THAT(ErrorOf(AggregateLoss(r.world, {}, 0, {}, {cudaStreamPerThread})),
-                Mentions("cudaStreamPerThread"));
-  });
-}
-
-TEST_F(GpuFailure, AHungCollectiveFailsALaterStep) {
-  const ScopedVariable timeout("MUSTER_OP_TIMEOUT", "2");
-  Run(2, [](Rank& r) {
-    if (r.rank == 1) return;
-    Must(AggregateLoss(r.world, r.Upload({1}, kFloat), 1, {}, r.call));
-    Status status;
-    Await([&] { return !(status = r.session->Step(r.call.stream)).ok(); });
-    EXPECT_THAT(status.message(), Mentions("step 0", "MUSTER_OP_TIMEOUT"));
-    r.session.reset();
-    r.page.steps.Drain([](const StepRecord& step) { ADD_FAILURE() << "a loss of " << step.loss; });
-  });
-}
-
-TEST_F(GpuFailure, ATrainerThatHangsReadingItsLossIsFreedThoughAnotherGroupIsIdle) {
-  const ScopedVariable timeout("MUSTER_OP_TIMEOUT", "2");
-  Run(2, [](Rank& r) {
-    const Group second = Must(r.session->GetGroup("dp"));
-    if (r.rank == 1) return;
-    r.ReadOne(Must(AggregateLoss(second, r.Upload({1}, kFloat), 1, {}, r.call)).value());
-    EXPECT_THAT(ErrorOf(r.session->Health()), Mentions("step 0", "MUSTER_OP_TIMEOUT"));
-  });
-}
-
-TEST_F(GpuFailure, AnAsynchronousNcclErrorFailsALaterStep) {
-  std::barrier all(2);
-  Run(2, [&](Rank& r) {
-    all.arrive_and_wait();
-    sim::BreakNetwork(r.rank);
-    Status status;
-    Await([&] { return !(status = r.session->Step(r.call.stream)).ok(); });
-    EXPECT_THAT(status.message(), Mentions("NCCL", "group world", "network error"));
+TEST_F(GpuCost, NoOpOfTheFirstStepConnectsAnythingOrStartsAThread) {
+  Run(3, [](Rank& r) {
+    Layer layer(r);
+    const Tensor large = r.Zeros(kFloat, 1 << 12);
+    const int64_t connections = sim::NumConnections(r.rank);
+    for (const auto& [op, cost] : layer.Costs()) EXPECT_EQ(cost.threads_started, 0) << op;
+    Must(r.world.AllReduce(large.data<float>(), large.rows, r.call));
+    EXPECT_EQ(sim::NumConnections(r.rank), connections);
   });
 }
 

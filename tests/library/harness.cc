@@ -124,7 +124,8 @@ void RunRanks(DeviceKind device, const LayoutSpec& layout, const std::function<v
   const FakeAgent agent(layout, device);
   InThreads(layout.world, [&](int index) { RunRank(agent, index, body); });
 #ifdef MUSTER_SIMULATED_GPU
-  EXPECT_EQ(sim::LiveAllocations(), 0);
+  // What was left to a thread of its own is freed soon after.
+  EXPECT_NO_THROW(Await([] { return sim::LiveAllocations() == 0; })) << "memory has leaked";
 #endif
 }
 

@@ -99,7 +99,8 @@ void ReplayedCommunicator::Call(const NcclCall& call) {
     state.group_handle = Start({.type = kGroupApi, .group_api = {call.is_captured, state.depth}});
     state.depth_of_event = state.depth;
   }
-  Event event = {.type = call.peer < 0 ? kCollApi : kP2pApi, .parent = state.group_handle};
+  Event event = {.type = static_cast<uint64_t>(call.peer < 0 ? kCollApi : kP2pApi),
+                 .parent = state.group_handle};
   void* handle = nullptr;
   if (call.peer < 0) {
     event.coll_api = {call.func, call.count, call.datatype, call.root, &stream_, call.is_captured};

@@ -97,12 +97,14 @@ class EachNccl : public Plugin, public testing::WithParamInterface<std::tuple<in
   static bool is_blocking() { return std::get<1>(GetParam()); }
 };
 
+std::string NameOfNccl(const testing::TestParamInfo<EachNccl::ParamType>& each) {
+  const auto [version, is_blocking] = each.param;
+  return StrCat(version, is_blocking ? "_blocking" : "_nonblocking");
+}
+
 INSTANTIATE_TEST_SUITE_P(Plugin, EachNccl,
                          testing::Combine(testing::ValuesIn(kNcclVersions), testing::Bool()),
-                         [](const auto& each) {
-                           const auto [version, is_blocking] = each.param;
-                           return StrCat(version, is_blocking ? "_blocking" : "_nonblocking");
-                         });
+                         NameOfNccl);
 
 NcclCall Message(const char* func, int peer, uint64_t kernel_ns = 1000) {
   return {.func = func, .kernel_ns = kernel_ns, .peer = peer};

@@ -21,10 +21,12 @@ constexpr int kSkipped = 77;
 constexpr size_t kCount = 1 << 16;
 constexpr milliseconds kLateness(100);
 
+bool has_failed = false;
+
 void Check(bool holds, const std::string& what) {
   std::printf("[ %s ] %s (0 ms)\n", holds ? "      OK" : " FAILED ", what.c_str());
   std::fflush(stdout);
-  if (!holds) _exit(EXIT_FAILURE);
+  has_failed |= !holds;
 }
 
 class Rank {
@@ -44,20 +46,19 @@ class Rank {
               nccl_.ncclCommInitRankConfig(&comm_, 2, id, rank, &config) == ncclSuccess &&
               page_.observed == 1 && page_.gpu.Read(),
           "NCCL loads the plugin, which finds the GPU");
+    if (has_failed) _exit(EXIT_FAILURE);
   }
 
   void Run() {
     Check(Time([&] { Reduce(); }).empty() && page_.num_notes == 1, "off, an op is only noted");
+    Time([&] { ExchangeWithAll(); });  // NCCL connects the peers.
     Select(1, true);
-    Time([&] { Reduce(); });  // NCCL connects its profiler.
-    Expect(Time([&] { Reduce(); }), 1, TimeSource::kNcclKernel,
-           "an all-reduce has the kernel's own time");
+    Expect(Time([&] { Reduce(); }), 1, "an all-reduce has its time");
     Select(2, false);
-    for (int i = 0; i < 3; ++i) Time([&] { ExchangeWithAll(); });
+    for (int i = 0; i < 70; ++i) i % 2 == 0 ? Reduce() : ExchangeWithAll();
     Select(3, true);
-    Expect(Time([&] { ExchangeWithAll(); }), 4, TimeSource::kCudaEvents,
-           "an all-to-all is timed by events");
-    Expect(Time([&] { Reduce(); }), 1, TimeSource::kCudaEvents, "and so is what follows it");
+    Expect(Time([&] { ExchangeWithAll(); }), 4, "each message of an all-to-all has its time");
+    Expect(Time([&] { Reduce(); }), 1, "so has the op after it");
     Check(nccl_.ncclCommDestroy(comm_) == ncclSuccess && page_.num_dropped == 0,
           "nothing is dropped or left hanging");
   }
@@ -85,25 +86,25 @@ class Rank {
   // Rank 1 comes late, so rank 0's kernel has to wait for it.
   template <typename Call>
   std::vector<TimingRecord> Time(Call call) {
+    cudaStreamSynchronize(stream_);
     ++round_;
     Must(store_.Set(StrCat(round_, "-", rank_), "here"));
     Must(store_.Get(StrCat(round_, "-", 1 - rank_), std::chrono::seconds(30)));
     std::this_thread::sleep_for(rank_ * kLateness);
     call();
     cudaStreamSynchronize(stream_);
-    std::this_thread::sleep_for(milliseconds(100));
+    std::this_thread::sleep_for(milliseconds(500));  // The plugin waits for a further launch.
     std::vector<TimingRecord> records;
     page_.timings.Drain([&](const TimingRecord& record) { records.push_back(record); });
     return records;
   }
 
-  void Expect(const std::vector<TimingRecord>& records, size_t count, TimeSource clock,
-              std::string what) const {
+  void Expect(const std::vector<TimingRecord>& records, size_t count, std::string what) const {
     bool holds = records.size() == count;
     for (const TimingRecord& record : records) {
       const std::chrono::nanoseconds duration(record.duration_ns);
-      holds &= record.clock == clock && record.bytes == kCount &&
-               (rank_ == 1 || duration > kLateness / 2);
+      holds &= record.clock == TimeSource::kCudaEvents && record.bytes == kCount &&
+               (duration > kLateness / 2) == (rank_ == 0);
       what += StrCat(", ", record.duration_ns / 1000, " us");
     }
     Check(holds, StrCat("on rank ", rank_, ", ", what));
@@ -121,7 +122,7 @@ class Rank {
 };
 
 int BeRank(int rank, const FileStore& store) {
-  alarm(60);
+  alarm(45);
   KeepNcclOnLoopback();
   PoseAsOwnHost(rank);
   int num_gpus = 0;
@@ -136,7 +137,7 @@ int BeRank(int rank, const FileStore& store) {
     return kSkipped;
   }
   Rank(rank, store).Run();
-  return EXIT_SUCCESS;
+  return has_failed ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 
 }  // namespace

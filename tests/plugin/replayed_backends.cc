@@ -138,12 +138,9 @@ bool CallBackend(c10d::ReplayedBackend* backend, const char* method, uint64_t ke
   if (name == "endCoalescing") backend->endCoalescing();
   // As a library does that has borrowed the communicator.
   if (name == "ncclReduce") backend->nccl.Call({"Reduce", kernel_ns});
-  if (name == "ncclGroupStart") ReplayedCommunicator::GroupStart();
-  if (name == "ncclGroupEnd") ReplayedCommunicator::GroupEnd();
+  backend->nccl.AwaitLaunch();
   return true;
 } catch (const std::invalid_argument&) {
   return false;
 }
-
-int NumEvents(c10d::ReplayedBackend* backend) { return backend->nccl.stream().num_events; }
 }

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import muster
 import pytest
-import torch
 from harness import BUILD
 from muster_observer.steps import Steps
 
@@ -133,26 +132,16 @@ def test_odd_optimizers_are_counted_once_and_compiled_ones_are_not_broken(job, r
     assert [step["step"] for step in job.ask("steps")["steps"]] == [0, 1, 2, 4]
 
 
-def test_nccls_backend_is_known_and_without_kernels_an_op_has_only_its_issue(job, run_script):
-    if not torch.distributed.is_nccl_available():
-        pytest.skip("this PyTorch has no NCCL")
+def test_an_nccl_op_that_launches_no_kernel_has_only_its_issue(job, run_script):
     script = """
-        import ctypes, torch, torch.distributed as dist
+        import torch, torch.distributed as dist
         from muster_observer import native
         dist.init_process_group("gloo")
-
-        # With no GPU there is no such object, but its class can be read through a table's address.
-        library = ctypes.CDLL("libtorch_cuda.so")
-        table = ctypes.addressof(ctypes.c_char.in_dll(library, "_ZTVN4c10d16ProcessGroupNCCLE"))
-        stand_in, ranks = ctypes.c_void_p(table + 16), (ctypes.c_int * 1)(0)
-        add_backend = native._library.muster_observer_add_backend
-        report(add_backend(ctypes.byref(stand_in), 1, ranks, 1, b""))
-
         native.add_backend(dist.group.WORLD._get_backend(torch.device("cpu")), True, [0], "world")
         dist.all_reduce(torch.ones(2))
         dist.destroy_process_group()
     """
-    assert run_script("-n 1 --observe --profile", script) == [None]
+    run_script("-n 1 --observe --profile", script)
     [row] = job.ask("timings")["timings"]
     assert (row["bytes"], row["clock"], row["algbw_gbytes_per_s"]) == (8, "issue", None)
 

@@ -62,8 +62,15 @@ cudaError_t cudaGetDeviceCount(int* count) {
   return *count > 0 ? cudaSuccess : cudaErrorNoDevice;
 }
 
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = Installed().driver_version;
+  return cudaSuccess;
+}
+
 cudaError_t cudaSetDevice(int device) {
-  if (CUdevice handle = 0; cuDeviceGet(&handle, device) != CUDA_SUCCESS) return cudaErrorInvalidDevice;
+  if (Installed().driver_version / 1000 < CUDART_VERSION / 1000) return cudaErrorInsufficientDriver;
+  if (CUdevice handle = 0; cuDeviceGet(&handle, device) != CUDA_SUCCESS)
+    return cudaErrorInvalidDevice;
   CurrentDevice() = device;
   return cudaSuccess;
 }

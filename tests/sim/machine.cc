@@ -111,6 +111,21 @@ void FinishDevice(Lock& lock, int device) {
   }
 }
 
+void AwaitKernels(Lock& lock, int device) {
+  for (const auto& stream : std::vector(TheMachine().streams)) {
+    if (stream->device != device) continue;
+    WaitUntil(lock, "a kernel never ends",
+              [&, count = stream->num_queued()] { return Advance(*stream, count); });
+  }
+}
+
+ForeignKernel::ForeignKernel(int device) {
+  const Lock lock = LockMachine();
+  CUstream_st& stream = *NewStream(device);
+  stream.tasks.emplace_back([owner = std::weak_ptr(lifetime_)] { return owner.expired(); });
+  stream.destroyed = true;
+}
+
 void SetPaused(int device, bool paused) {
   const Lock lock = LockMachine();
   TheMachine().paused[device] = paused;

@@ -60,5 +60,7 @@ void AdvanceDevice(int device);
 // Block until all that is queued has run, releasing the lock while they wait for other threads.
 void Finish(Lock& lock, CUstream_st& stream);
 void FinishDevice(Lock& lock, int device);
+// The same from inside NCCL, whose waits do not disturb a capture.
+void AwaitKernels(Lock& lock, int device);
 
 }  // namespace muster::sim

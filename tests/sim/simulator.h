@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <vector>
 
 namespace muster::sim {
@@ -24,7 +25,8 @@ struct Counters {
             allocations - earlier.allocations,
             kernels - earlier.kernels,
             collectives - earlier.collectives,
-            bytes_sent - earlier.bytes_sent};
+            bytes_sent - earlier.bytes_sent,
+            threads_started - earlier.threads_started};
   }
 
   // Calls that may wait for the device, and each recorded event that the thread has asked about.
@@ -33,8 +35,9 @@ struct Counters {
   int64_t events_recorded = 0;
   int64_t allocations = 0;
   int64_t kernels = 0;
-  int64_t collectives = 0;  // A group of sends and receives counts as one.
-  int64_t bytes_sent = 0;   // By ncclSend.
+  int64_t collectives = 0;      // A group of sends and receives counts as one.
+  int64_t bytes_sent = 0;       // By ncclSend.
+  int64_t threads_started = 0;  // By NCCL, for each call on a non-blocking communicator.
 };
 
 Counters& ThreadCounters();
@@ -53,6 +56,7 @@ void WatchLoads(std::function<void(const void* address, size_t bytes)> watcher);
 // What the machine claims to be. Change it only while no rank runs.
 struct Installation {
   int compute_capability = 9;
+  int driver_version = 99000;  // The latest CUDA that it supports.
   int nccl_version = 23007;
   int nccl_ep_version = 200;
   bool has_device_api = true;
@@ -68,6 +72,19 @@ void SetThreadOrder(ThreadOrder order);
 
 // A paused device runs nothing, however long the host waits.
 void SetPaused(int device, bool paused);
+
+// Runs on a device for as long as this lives, as an all-reduce of PyTorch's does while a peer is
+// frozen.
+class ForeignKernel {
+ public:
+  explicit ForeignKernel(int device);
+
+ private:
+  std::shared_ptr<char> lifetime_ = std::make_shared<char>();
+};
+
+// How often NCCL has stopped the host to connect something for this device, on any thread.
+int64_t NumConnections(int device);
 
 // Gives the device's NCCL communicators an asynchronous error, as a broken network would.
 void BreakNetwork(int device);

@@ -53,7 +53,7 @@ tsan_program(muster-worker)
 add_instrumented(muster-worker_tsan muster_agent)
 target_link_libraries(muster-worker_tsan PRIVATE $<TARGET_OBJECTS:muster-worker> muster_agent)
 
-muster_tsan_copy(muster_device EXCLUDE "nccl|cuda")
+muster_tsan_copy(muster_device EXCLUDE "nccl_api|nccl_communicator|cuda")
 muster_tsan_copy(libmuster EXCLUDE "nccl_ep/|observer/")
 target_sources(tsan_libmuster PRIVATE ${PROJECT_SOURCE_DIR}/worker/ep/nccl_ep/absent.cc)
 find_package(Gloo REQUIRED)

@@ -12,7 +12,8 @@ Result<NcclApi> Open() {
   // The loader matches this name against the libraries already loaded before it searches.
   void* library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
-    if (const auto file = FindNcclElsewhere()) library = dlopen(file->c_str(), RTLD_NOW | RTLD_LOCAL);
+    if (const auto file = FindNcclElsewhere())
+      library = dlopen(file->c_str(), RTLD_NOW | RTLD_LOCAL);
   }
   if (library == nullptr) {
     return FailedPrecondition("cannot load NCCL; install PyTorch or PyPI's NCCL for the python3 ",
@@ -25,7 +26,7 @@ Result<NcclApi> Open() {
   MUSTER_NCCL_FUNCTIONS(MUSTER_RESOLVE)
 #undef MUSTER_RESOLVE
   api.ncclGroupSimulateEnd =
- reinterpret_cast<decltype(api.ncclGroupSimulateEnd)>(dlsym(library, "ncclGroupSimulateEnd"));
+      reinterpret_cast<decltype(api.ncclGroupSimulateEnd)>(dlsym(library, "ncclGroupSimulateEnd"));
   return api;
 }
 

@@ -163,9 +163,9 @@ class NcclCommunicator final : public Communicator,
 
   void Check(ncclResult_t result) {
     if (result == ncclSuccess || result == ncclInProgress) return;
-    std::ignore = Abort(Error(StatusCode::kUnavailable, "NCCL failed in group ", membership_.name,
-                              ": ", api_->ncclGetErrorString(result), ". ",
-                              api_->ncclGetLastError(nullptr)));
+    std::ignore =
+        Abort(Error(StatusCode::kUnavailable, "NCCL failed in group ", membership_.name, ": ",
+                    api_->ncclGetErrorString(result), ". ", api_->ncclGetLastError(nullptr)));
   }
 
   // Returns once the call's work is queued, which is no wait for the GPU. Poll ends a call that

@@ -64,7 +64,8 @@ Result<Membership> GroupState::MembershipOf(const GroupOptions& options) {
   if (std::ssize(ranks) != options.size) {
     return InvalidArgument("ranks lists ", ranks.size(), " but size is ", options.size);
   }
-  return Membership{options.name, std::move(ranks), options.rank, options.address, options.will_all_reduce};
+  return Membership{options.name, std::move(ranks), options.rank, options.address,
+                    options.will_all_reduce};
 }
 
 void GroupState::Abort(const Status& cause) const {

@@ -98,8 +98,8 @@ Result<Session> Session::Init(const SessionOptions& options) {
       auto runtime, internal::Runtime::Create(welcome.device, welcome.device_index, attachment));
   AgentClient agent(attachment->contact(), runtime->op_timeout());
 
-  Session session(std::unique_ptr<State>(
-      new State{std::move(agent), welcome, std::move(layout), options.will_all_reduce, std::move(runtime)}));
+  Session session(std::unique_ptr<State>(new State{std::move(agent), welcome, std::move(layout),
+                                                   options.will_all_reduce, std::move(runtime)}));
   for (const std::string& name : options.groups) {
     MUSTER_RETURN_IF_ERROR(session.GetGroup(name).status());
   }
@@ -147,7 +147,8 @@ Result<Group> Session::GetGroup(std::string_view name) {
     std::vector<int> ranks = state_->layout.Members(axes, rank());
     const auto place = static_cast<int>(std::ranges::find(ranks, rank()) - ranks.begin());
     slot.group = internal::GroupState::Connect(
-        state_->runtime, {axes.name(), std::move(ranks), place, state_->welcome.address, state_->will_all_reduce},
+        state_->runtime,
+        {axes.name(), std::move(ranks), place, state_->welcome.address, state_->will_all_reduce},
         state_->agent);
   }
   return *slot.group;

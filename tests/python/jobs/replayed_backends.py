@@ -1,6 +1,12 @@
-"""Drives stand-ins for PyTorch's NCCL backends, which call the plugin as NCCL would."""
+"""`replayed_backends.py LIBRARY nccl|nccl2 VERSION...`: drives a stand-in for that backend.
+
+The stand-in calls the plugin as that version of NCCL would, with kernels of planted lengths. There
+are three steps for each version's blocking communicator, and three for its non-blocking one.
+"""
 
 import ctypes
+import itertools
+import sys
 
 import torch
 import torch.distributed as dist
@@ -8,20 +14,17 @@ from muster_observer import native
 
 
 class Backend:
-    """With `is_hooked` false, it is a library's own communicator, of which c10d knows nothing."""
-
-    def __init__(self, path, kind, version, *, id, is_blocking=True, is_hooked=True, size=None):
+    def __init__(self, path, kind, version, is_blocking, number):
         self._library = ctypes.CDLL(path)
         self._library.NewBackend.restype = ctypes.c_void_p
         self._library.CallBackend.restype = ctypes.c_bool
-        rank, size = dist.get_rank(), size or dist.get_world_size()
-        options = kind == "nccl2", version, is_blocking, rank % size, size, ctypes.c_uint64(id)
+        rank, size = dist.get_rank(), dist.get_world_size()
+        options = kind == "nccl2", version, is_blocking, rank, size, ctypes.c_uint64(number)
         self._address = ctypes.c_void_p(self._library.NewBackend(*options))
         self._tensor = torch.ones(2)
-        if is_hooked:
-            members = (ctypes.c_int * size)(*(range(size) if size > 1 else [rank]))
-            add_backend = native._library.muster_observer_add_backend
-            assert add_backend(self._address, 1, members, size, b"") is None
+        members = (ctypes.c_int * size)(*range(size))
+        add_backend = native._library.muster_observer_add_backend
+        assert add_backend(self._address, 1, members, size, b"") is None
 
     def call(self, method, kernel_us=1, num_tensors=1):
         """Returns whether it succeeded. Kernels that take no time are refused."""
@@ -39,5 +42,25 @@ class Backend:
             self.call(*each)
         self.call("endCoalescing")
 
-    def num_events(self):
-        return self._library.NumEvents(self._address)
+
+def main():
+    path, kind, *versions = sys.argv[1:]
+    dist.init_process_group("gloo")
+    optimizer = torch.optim.SGD([torch.zeros(1)])
+    ways = itertools.product(map(int, versions), (True, False))
+    for number, (version, is_blocking) in enumerate(ways, 1):
+        backend = Backend(path, kind, version, is_blocking, number)
+        backend.call("allreduce", 100)
+        backend.call("broadcast", 300)
+        assert not backend.call("allreduce", 0)
+        backend.call("allreduce", 700)
+        backend.call("allreduce_coalesced", 20, num_tensors=3)
+        optimizer.step()
+        backend.batch(*[("send", 10), ("recv", 10)] * 2, ("send", 10))
+        optimizer.step()
+        backend.call("ncclReduce", 40)
+        optimizer.step()
+    dist.destroy_process_group()
+
+
+main()

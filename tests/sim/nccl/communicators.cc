@@ -12,6 +12,7 @@ namespace muster::sim {
 namespace {
 
 constexpr int kPollsInProgress = 2;
+constexpr int kFirstToStopAtOnce = 22203;
 constexpr std::string_view kIdPrefix = "muster-simulated-nccl/";
 
 // What a rank tells the others when they meet.
@@ -61,19 +62,34 @@ std::function<bool()> Meet(ncclComm& comm) {
   };
 }
 
-// NCCL frees a communicator only once no graph holds any of its operations.
-void OutliveGraphs(Lock& lock, const ncclComm& comm) {
+// It waits until no graph holds any of its operations, and then cudaFree waits for the whole GPU.
+ncclResult_t Free(Lock& lock, ncclComm& comm) {
+  Require(!comm.gone, "a communicator is used after it was freed");
+  Require(!comm.is_in_call, "a communicator is freed while another thread is in a call on it");
+  comm.gone = true;
+  comm.in_progress = nullptr;
   WaitUntil(lock, "freeing a communicator waits for a graph that is never destroyed", [&] {
     if (comm.in_graphs.use_count() == 1) return true;
     AdvanceDevice(comm.device);
     return false;
   });
+  ++ThreadCounters().host_syncs;
+  AwaitKernels(lock, comm.device);
+  comm.links.clear();
+  return ncclSuccess;
 }
 
-void Free(ncclComm& comm) {
-  comm.gone = true;
-  comm.in_progress = nullptr;
-  comm.links.clear();
+// Inside a group, it is left for the group's end.
+ncclResult_t Defer(Lock& lock, const std::function<ncclResult_t(Lock&)>& job) {
+  std::optional<OpenGroup>& group = ThreadGroup();
+  if (!group) return job(lock);
+  group->at_end.push_back(job);
+  return ncclSuccess;
+}
+
+bool IsBlocking(const ncclConfig_t& config) {
+  const char* forced = std::getenv("NCCL_COMM_BLOCKING");
+  return forced != nullptr ? std::string_view(forced) != "0" : config.blocking != 0;
 }
 
 }  // namespace
@@ -85,32 +101,28 @@ Network& TheNetwork() {
 
 void RequireUsable(const ncclComm* comm) {
   Require(comm != nullptr && !comm->gone, "a communicator is used after it was freed");
+  Require(!comm->is_in_call, "two threads use a communicator at once");
   Require(!comm->in_progress, "a communicator is used while an earlier call is in progress");
   Require(!comm->finalized, "a communicator is used after ncclCommFinalize");
 }
 
-ncclResult_t Begin(ncclComm& comm, std::function<bool()> settle) {
-  if (comm.blocking) return settle() ? comm.error : ncclInternalError;
+ncclResult_t Begin(Lock& lock, ncclComm& comm, std::function<bool()> settle) {
+  if (comm.blocking) {
+    comm.is_in_call = true;
+    WaitUntil(lock, "a call on a blocking communicator has hung",
+              [&] { return comm.stopped || comm.error != ncclSuccess || settle(); });
+    comm.is_in_call = false;
+    return comm.stopped ? ncclInternalError : comm.error;
+  }
+  ++ThreadCounters().threads_started;
   comm.in_progress = std::move(settle);
   comm.polls = 0;
   return ncclInProgress;
 }
 
-void Abort(Lock& lock, const std::vector<ncclComm*>& comms) {
-  for (ncclComm* comm : comms) {
-    Require(!comm->gone, "a communicator is used after it was freed");
-    Require(!comm->blocking, "a blocking communicator cannot be aborted");
-    Require(TheNetwork().open_groups == 0,
-            "a communicator is aborted while a thread is inside a group");
-    Free(*comm);
-  }
-  for (const ncclComm* comm : comms) {
-    for (const ncclComm& other : TheNetwork().comms) {
-      Require(other.gone || other.device != comm->device || other.num_unfinished == 0,
-              "an abort would wait for another communicator's kernel, which may never end");
-    }
-  }
-  for (const ncclComm* comm : comms) OutliveGraphs(lock, *comm);
+int64_t NumConnections(int device) {
+  const Lock lock = LockMachine();
+  return TheNetwork().num_connections.at(device);
 }
 
 void BreakNetwork(int device) {
@@ -163,11 +175,12 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
     Require(other.id != name || other.rank != rank, "a unique id is used twice");
   }
   ncclComm& comm = TheNetwork().comms.emplace_back(
-      ncclComm{name, rank, size, CurrentDevice(), config->blocking != 0});
+      ncclComm{name, rank, size, CurrentDevice(), IsBlocking(*config)});
+  if (ThreadGroup()) *handle = &comm;
+  const ncclResult_t result =
+      Defer(lock, [&comm](Lock& held) { return Begin(held, comm, Meet(comm)); });
   *handle = &comm;
-  const std::function<bool()> have_met = Meet(comm);
-  if (comm.blocking) WaitUntil(lock, "a rank never joins a blocking communicator", have_met);
-  return Begin(comm, have_met);
+  return result;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
@@ -181,10 +194,10 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
-  const Lock lock = LockMachine();
+  Lock lock = LockMachine();
   RequireUsable(comm);
   comm->finalized = true;
-  return Begin(*comm, [comm] {
+  return Begin(lock, *comm, [comm] {
     AdvanceDevice(comm->device);
     return comm->num_unfinished == 0 && comm->in_graphs.use_count() == 1;
   });
@@ -195,19 +208,15 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   const bool may_block = comm->blocking || comm->was_captured;
   Require(!comm->gone && (comm->finalized || may_block) && !comm->in_progress,
           "ncclCommDestroy may block unless ncclCommFinalize has finished");
-  OutliveGraphs(lock, *comm);
-  Free(*comm);
-  return ncclSuccess;
+  return Free(lock, *comm);
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   Lock lock = LockMachine();
-  if (std::optional<OpenGroup>& group = ThreadGroup()) {
-    group->aborted.push_back(comm);
-  } else {
-    Abort(lock, {comm});
-  }
-  return ncclSuccess;
+  Require(!comm->gone, "a communicator is used after it was freed");
+  comm->stopped = true;
+  if (Installed().nccl_version < kFirstToStopAtOnce) return Free(lock, *comm);
+  return Defer(lock, [comm](Lock& held) { return Free(held, *comm); });
 }
 
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

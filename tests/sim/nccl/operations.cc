@@ -9,13 +9,16 @@
 namespace muster::sim {
 namespace {
 
+bool IsTransfer(const Part& part) {
+  return part.kind == MessageKind::kSend || part.kind == MessageKind::kReceive;
+}
+
 // A part that its stream has reached. It lives inside a task, which may touch the device's memory.
 class PostedPart {
  public:
   explicit PostedPart(const Part& part) : part_(part), offered_(Input()) {
-    const bool is_transfer = part.kind == MessageKind::kSend || part.kind == MessageKind::kReceive;
     for (auto& [peer, link] : part.comm->links) {
-      if (is_transfer && peer != part.peer) continue;
+      if (IsTransfer(part) && peer != part.peer) continue;
       counterparts_.push_back(link.Post(part.kind, part.bytes, offered_));
     }
   }
@@ -59,7 +62,7 @@ void QueueParts(const std::vector<Part>& parts, CUstream_st& stream) {
   ncclComm& comm = *parts[0].comm;
   stream.tasks.emplace_back(
       [&comm, parts, earlier = comm.latest, posted = std::vector<PostedPart>()]() mutable {
-        if (comm.gone) return true;  // Aborted, and the output is left as it was.
+        if (comm.stopped) return true;  // Aborted, and the output is left as it was.
         if (comm.error != ncclSuccess) return false;
         if (earlier.stream != nullptr && !Advance(*earlier.stream, earlier.count)) return false;
         if (posted.empty()) posted = std::vector<PostedPart>(parts.begin(), parts.end());
@@ -72,22 +75,42 @@ void QueueParts(const std::vector<Part>& parts, CUstream_st& stream) {
   ++comm.num_unfinished;
 }
 
-ncclResult_t SubmitParts(std::vector<Part> parts, cudaStream_t handle) {
+// NCCL connects to a peer at the first message, and an algorithm when a size first calls for it.
+// Either waits for the other ranks' hosts, though only the first does here.
+std::vector<Counterpart> Connect(const std::vector<Part>& parts) {
+  constexpr size_t kLargeBytes = 4096;
+  std::vector<Counterpart> answers;
+  for (const Part& part : parts) {
+    ncclComm& comm = *part.comm;
+    const int which = IsTransfer(part) ? part.peer : static_cast<int>(part.bytes >= kLargeBytes);
+    if (comm.size == 1 || !comm.connected.emplace(part.kind, which).second) continue;
+    ++TheNetwork().num_connections.at(comm.device);
+    ++ThreadCounters().host_syncs;
+    if (IsTransfer(part)) answers.push_back(comm.links.at(part.peer).Post(part.kind, 0, ""));
+  }
+  return answers;
+}
+
+ncclResult_t SubmitParts(Lock& lock, std::vector<Part> parts, cudaStream_t handle) {
   ncclComm& comm = *parts[0].comm;
   if (comm.error != ncclSuccess) return comm.error;
   CUstream_st& stream = StreamOf(handle);
   Require(stream.device == comm.device, "a communicator is given another device's stream");
   ++ThreadCounters().collectives;
   comm.was_captured |= stream.capture != nullptr;
-  return Begin(comm, [&comm, &stream, capture = stream.capture, parts = std::move(parts)] {
-    Require(stream.capture == capture, "a capture begins or ends while a call is in progress");
-    Submit(stream, [parts, held = comm.in_graphs](CUstream_st& on) { QueueParts(parts, on); });
-    return true;
-  });
+  std::vector<Counterpart> answers = Connect(parts);
+  Require(answers.empty() || stream.capture == nullptr, "two ranks first meet during a capture");
+  return Begin(
+      lock, comm, [&comm, &stream, answers, capture = stream.capture, parts = std::move(parts)] {
+        if (!answers.empty() && !HaveArrived(comm, answers)) return false;
+        Require(stream.capture == capture, "a capture begins or ends while a call is in progress");
+        Submit(stream, [parts, held = comm.in_graphs](CUstream_st& on) { QueueParts(parts, on); });
+        return true;
+      });
 }
 
 ncclResult_t Add(const Part& part, cudaStream_t stream) {
-  const Lock lock = LockMachine();
+  Lock lock = LockMachine();
   RequireUsable(part.comm);
   const bool sends = part.kind != MessageKind::kReceive;
   const bool receives = part.kind != MessageKind::kSend;
@@ -97,15 +120,10 @@ ncclResult_t Add(const Part& part, cudaStream_t stream) {
   if (sends != receives) {
     Require(part.peer >= 0 && part.peer < part.comm->size, "a peer is out of range");
     Require(part.peer != part.comm->rank, "a send to oneself upsets NCCL's profiler events");
-    // The first message to a peer connects to it, which waits for that peer's host.
-    if (sends && part.comm->sent_to.insert(part.peer).second) {
-      Require(StreamOf(stream).capture == nullptr, "two ranks first meet during a capture");
-      ++ThreadCounters().host_syncs;
-    }
   }
   if (!receives) ThreadCounters().bytes_sent += static_cast<int64_t>(part.bytes);
   std::optional<OpenGroup>& open_group = ThreadGroup();
-  if (!open_group) return SubmitParts({part}, stream);
+  if (!open_group) return SubmitParts(lock, {part}, stream);
   Require(open_group->parts.empty() ||
               (open_group->parts[0].comm == part.comm && open_group->stream == stream),
           "only groups with one communicator and one stream are simulated");
@@ -136,7 +154,6 @@ ncclResult_t ncclGroupStart() {
   const Lock lock = LockMachine();
   Require(!ThreadGroup(), "nested groups are not simulated");
   ThreadGroup().emplace();
-  ++TheNetwork().open_groups;
   return ncclSuccess;
 }
 
@@ -144,9 +161,22 @@ ncclResult_t ncclGroupEnd() {
   Lock lock = LockMachine();
   std::optional<OpenGroup> group = std::exchange(ThreadGroup(), std::nullopt);
   if (!group) return ncclInvalidUsage;
-  --TheNetwork().open_groups;
-  Abort(lock, group->aborted);
-  return group->parts.empty() ? ncclSuccess : SubmitParts(std::move(group->parts), group->stream);
+  Require(group->at_end.size() + (group->parts.empty() ? 0 : 1) <= 1,
+          "only groups with one job are simulated");
+  if (!group->parts.empty()) return SubmitParts(lock, std::move(group->parts), group->stream);
+  return group->at_end.empty() ? ncclSuccess : group->at_end[0](lock);
+}
+
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* /*info*/) {
+  const Lock lock = LockMachine();
+  const std::optional<OpenGroup> group = std::exchange(ThreadGroup(), std::nullopt);
+  if (!group) return ncclInvalidUsage;
+  for (const Part& part : group->parts) {
+    Require(part.comm->blocking, "a non-blocking communicator runs what was only to be simulated");
+    Require(!IsTransfer(part), "only collectives may be simulated");
+  }
+  Connect(group->parts);
+  return ncclSuccess;
 }
 
 ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer,

@@ -1,10 +1,12 @@
 // The part of NCCL that Muster uses, behind the real header. Ranks are threads or processes.
 //
-// On a non-blocking communicator every call returns ncclInProgress, and its work reaches the stream
-// only after the state has been polled. A peer that has gone hangs the rest, with no error. All of
-// this needs the machine's lock.
+// A call on a blocking communicator waits for its peers' hosts only if it has to connect to them.
+// On a non-blocking one every call returns ncclInProgress, and its work reaches the stream only
+// after the state has been polled. A peer that has gone hangs the rest, with no error. Freeing a
+// communicator waits for every kernel on its GPU. All of this needs the machine's lock.
 #pragma once
 
+#include <array>
 #include <list>
 #include <map>
 #include <set>
@@ -28,11 +30,14 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   int device;
   bool blocking;
   std::map<int, muster::sim::Link> links;  // By peer, until the communicator is gone.
-  std::set<int> sent_to;
+  // What is connected: each direction to a peer, and each collective's algorithm.
+  std::set<std::pair<muster::sim::MessageKind, int>> connected;
   std::function<bool()> in_progress;  // Returns whether the call has now settled.
   int polls = 0;
   int num_unfinished = 0;
+  bool is_in_call = false;
   bool finalized = false;
+  bool stopped = false;  // By an abort. Its kernels and its calls then end.
   bool gone = false;
   ncclResult_t error = ncclSuccess;
   QueuePosition latest;  // Where its latest operation is queued.
@@ -46,7 +51,7 @@ namespace muster::sim {
 struct Network {
   // None is ever removed, so that a handle used too late can be told from a live one.
   std::list<ncclComm> comms;
-  int open_groups = 0;
+  std::array<int64_t, kNumDevices> num_connections = {};
   bool has_proxy = false;
 };
 
@@ -67,15 +72,14 @@ struct Part {
 struct OpenGroup {
   std::vector<Part> parts;
   cudaStream_t stream = nullptr;
-  std::vector<ncclComm*> aborted;
+  std::vector<std::function<ncclResult_t(Lock&)>> at_end;  // Set-ups and aborts.
 };
 
 std::optional<OpenGroup>& ThreadGroup();
 
 void RequireUsable(const ncclComm* comm);
 // Begins a call, which is over once `settle` has returned true.
-ncclResult_t Begin(ncclComm& comm, std::function<bool()> settle);
-void Abort(Lock& lock, const std::vector<ncclComm*>& comms);
+ncclResult_t Begin(Lock& lock, ncclComm& comm, std::function<bool()> settle);
 
 // Pumps the communicator's links. True once they have nothing left to write, and all have come.
 bool HaveArrived(ncclComm& comm, const std::vector<Counterpart>& counterparts);

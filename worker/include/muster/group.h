@@ -36,7 +36,8 @@ struct GroupOptions {
 };
 
 // Sets the variables that NCCL needs beside Muster's groups, unless they are set. Making a group on
-// a GPU calls this, but NCCL reads each only once. So a trainer that uses NCCL earlier calls it first.
+// a GPU calls this, but NCCL reads each only once. So a trainer that uses NCCL earlier calls it
+// first.
 MUSTER_EXPORT void SetNcclDefaults();
 
 // A handle: copies are the same group. Every member must make the same collective calls in the

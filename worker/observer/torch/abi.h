@@ -24,11 +24,12 @@ struct Options;
 // c10::intrusive_ptr<c10d::Work>. Like it, this is returned through memory that the caller owns, so
 // a hook hands it on without ever holding it.
 struct Work {
+  Work() = default;
   Work(const Work&) = delete;
   ~Work() {
   }  // NOLINT(modernize-use-equals-default): a trivial one would be returned in a register.
 
-  void* target;
+  void* target = nullptr;
 };
 
 // c10::DebugInfoBase: a value that follows a thread's work to whichever thread carries it on.
