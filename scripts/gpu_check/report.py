@@ -47,8 +47,10 @@ class Report:
         self._work, self._subject, self._stages = work, subject, stages
         self._folders = [work] if out is None else [work, out]
         self._outcomes: dict[str, Outcome] = {}
+        self._last_named: list[str] = []
         if (file := work / "stages.json").exists():
             saved = json.loads(file.read_text())
+            self._last_named = saved["last_named"]
             for name, each in saved["stages"].items() if saved["subject"] == subject else ():
                 self._outcomes[name] = Outcome(each["seconds"], Findings(**each["found"]))
         self._write()
@@ -62,9 +64,13 @@ class Report:
         self._log_of(stage).write_text(log)
         self._write()
 
-    def forget(self, stages: list[Stage]) -> None:
-        for stage in stages:
-            self._outcomes.pop(stage.name, None)
+    def ask_for(self, stages: list[Stage]) -> None:
+        """Makes them due again, unless this repeats a call that had no time for them all."""
+        names = [stage.name for stage in stages]
+        if names != self._last_named or Result.NOT_RUN not in map(self.result_of, stages):
+            for name in names:
+                self._outcomes.pop(name, None)
+        self._last_named = names
         self._write()
 
     def verdict(self) -> str:
@@ -80,8 +86,9 @@ class Report:
     def _write(self) -> None:
         outcomes = {name: asdict(outcome) for name, outcome in self._outcomes.items()}
         logs = [self._log_of(stage) for stage in self._stages if stage.name in self._outcomes]
+        state = {"subject": self._subject, "last_named": self._last_named, "stages": outcomes}
         files = {
-            "stages.json": json.dumps({"subject": self._subject, "stages": outcomes}, indent=1),
+            "stages.json": json.dumps(state, indent=1),
             "report.md": "\n".join(self._lines()),
             "log.txt": "\n".join(
                 f"=== {log.stem}\n{log.read_text()}" for log in logs if log.exists()

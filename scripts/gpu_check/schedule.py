@@ -22,7 +22,7 @@ def run_stages(
     deadline = deadline or _started + CALL_SECONDS
     if named:
         stages = [stage for stage in stages if stage.name in named]
-        report.forget(stages)
+        report.ask_for(stages)
     due = [stage for stage in stages if report.result_of(stage) is Result.NOT_RUN]
     due += [stage for stage in stages if report.result_of(stage) is Result.FAILED]
     for stage in due:

@@ -67,6 +67,8 @@ def test_a_second_call_goes_on_and_takes_the_failed_stages_last(call, tmp_path):
     assert (call(stages, ["d"])[0], ran[5:]) == (PASSED, ["d"])
     ran.clear()
     assert (call(stages, kit="second")[0], ran) == (UNFINISHED, ["a", "b", "d"])
+    assert (call(stages, ["a", "c"], kit="second")[0], ran[3:]) == (UNFINISHED, ["a"])
+    assert (call(stages, ["a", "c"], kit="second")[0], ran[4:]) == (PASSED, ["c"])
 
 
 def test_a_stage_passes_only_if_it_runs_a_test_and_ends_well(call):

@@ -127,14 +127,14 @@ class CudaDevice final : public Device {
 };
 
 // A runtime works with any driver of its own major version, or a later one.
-Status CheckDriver() {
+Status CheckDriver(int index) {
   constexpr int kMajor = CUDART_VERSION / 1000;
   const char* const oldest_driver = kMajor == 12 ? "525" : kMajor == 13 ? "580" : "of that release";
   int version = 0;
   cudaDriverGetVersion(&version);
   if (version / 1000 >= kMajor) return {};
   return FailedPrecondition(
-      "this build of Muster uses CUDA ", kMajor, ", which needs NVIDIA's driver ", oldest_driver,
+      "cannot open GPU ", index, ": this build of Muster uses CUDA ", kMajor, ", which needs NVIDIA's driver ", oldest_driver,
       " or later, but ",
       version == 0 ? "no driver is installed"
                    : StrCat("the driver here supports only CUDA ", version / 1000, ".",
@@ -144,7 +144,7 @@ Status CheckDriver() {
 }  // namespace
 
 Result<std::unique_ptr<Device>> OpenCudaDevice(int index) {
-  MUSTER_RETURN_IF_ERROR(CheckDriver());
+  MUSTER_RETURN_IF_ERROR(CheckDriver(index));
   MUSTER_RETURN_IF_ERROR(CudaStatus(cudaSetDevice(index), StrCat("open GPU ", index)));
   MUSTER_RETURN_IF_ERROR(kernels::CudaKernels::Load());
   MUSTER_ASSIGN_OR_RETURN(auto memory, CudaMemory::Create(index));
