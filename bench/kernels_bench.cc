@@ -74,12 +74,12 @@ Work ReduceArrivals(const kernels::Kernels& kernels, OneRank& rank) {
 
 Work ReduceBackward(const kernels::Kernels& kernels, OneRank& rank) {
   const OneRank::Side& own = rank.own;
-  const kernels::ExpandWeightedArgs args = {{own.linked, rank.Rows(own.linked.num_tokens),
-                                             rank.Rows(rank.num_rows), rank.Rows(own.num_wired)},
-                                            rank.Rows(rank.num_rows),
-                                            static_cast<float*>(rank.Allocate(rank.num_rows * 4)),
-                                            static_cast<float*>(rank.Allocate(rank.num_rows * 4)),
-                                            rank.Allocate(kernels.DotWorkspaceBytes(own.linked))};
+  kernels::ExpandWeightedArgs args = {{own.linked, rank.Rows(own.linked.num_tokens),
+                                       rank.Rows(rank.num_rows), rank.Rows(own.num_wired)},
+                                      rank.Rows(rank.num_rows),
+                                      static_cast<float*>(rank.Allocate(rank.num_rows * 4)),
+                                      static_cast<float*>(rank.Allocate(rank.num_rows * 4))};
+  args.workspace = rank.Allocate(kernels.DotWorkspaceBytes(args));
   return {[&kernels, args] { return kernels.ExpandWeighted(args, nullptr); },
           (own.linked.num_tokens + 2 * own.num_rows + own.num_wired) * rank.row_bytes};
 }

@@ -38,7 +38,7 @@ class Kernels {
   virtual Status ExpandRows(const ExpandRowsArgs& args, Stream stream) const = 0;
   virtual Status QuantizeRows(const QuantizeRowsArgs& args, Stream stream) const = 0;
   virtual Status ReduceRows(const ReduceRowsArgs& args, Stream stream) const = 0;
-  virtual size_t DotWorkspaceBytes(const LinkedTokens& linked) const = 0;
+  virtual size_t DotWorkspaceBytes(const ExpandWeightedArgs& args) const = 0;
   virtual Status ExpandWeighted(const ExpandWeightedArgs& args, Stream stream) const = 0;
   virtual Status ZeroRows(const ZeroRowsArgs& args, Stream stream) const = 0;
 

@@ -69,10 +69,10 @@ struct ReduceRowsArgs {
 // weight x gradient, and its weight receives dot(row, gradient).
 struct ExpandWeightedArgs {
   ExpandRowsArgs gradients;
-  const void* rows;         // [S, H]
-  const float* weights;     // [S]
-  float* weight_gradients;  // Out [S]
-  void* workspace;          // Kernels::DotWorkspaceBytes() bytes.
+  const void* rows;           // [S, H]
+  const float* weights;       // [S]
+  float* weight_gradients;    // Out [S]
+  void* workspace = nullptr;  // As many bytes as Kernels::DotWorkspaceBytes gives for the rest.
 };
 
 // Zeroes the same rows of several arrays.

@@ -72,7 +72,7 @@ class Cpu final : public Kernels {
     return {};
   }
 
-  size_t DotWorkspaceBytes(const LinkedTokens& /*linked*/) const override { return 0; }
+  size_t DotWorkspaceBytes(const ExpandWeightedArgs& /*args*/) const override { return 0; }
 
   Status ExpandWeighted(const ExpandWeightedArgs& args, Stream /*stream*/) const override {
     cpu::ExpandWeighted(args);

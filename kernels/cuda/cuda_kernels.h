@@ -24,7 +24,7 @@ class CudaKernels final : public Kernels {
   Status ExpandRows(const ExpandRowsArgs& args, Stream stream) const override;
   Status QuantizeRows(const QuantizeRowsArgs& args, Stream stream) const override;
   Status ReduceRows(const ReduceRowsArgs& args, Stream stream) const override;
-  size_t DotWorkspaceBytes(const LinkedTokens& linked) const override;
+  size_t DotWorkspaceBytes(const ExpandWeightedArgs& args) const override;
   Status ExpandWeighted(const ExpandWeightedArgs& args, Stream stream) const override;
   Status ZeroRows(const ZeroRowsArgs& args, Stream stream) const override;
   Status SumLosses(const SumLossesArgs& args, Stream stream) const override;

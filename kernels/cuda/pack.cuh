@@ -88,7 +88,7 @@ inline bool RowsAlign(size_t bytes, size_t row_bytes, std::initializer_list<cons
 
 // Calls `launch` with a Pack of `dtype`: a vector, or a single element.
 template <typename Launch>
-Status WithPack(DType dtype, bool vector, Launch launch) {
+auto WithPack(DType dtype, bool vector, Launch launch) {
   const auto launch_for = [&]<typename T>(T /*element*/) {
     return vector ? launch(Vector<T>()) : launch(Pack<T, 1>());
   };

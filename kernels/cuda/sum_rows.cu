@@ -138,6 +138,11 @@ bool IsVector(const LinkedTokens& linked, std::initializer_list<const void*> arr
   return RowsAlign(kVectorBytes, linked.hidden * SizeOf(linked.dtype), arrays);
 }
 
+bool IsVector(const ExpandWeightedArgs& args) {
+  const auto& [linked, tokens, rows, wire] = args.gradients;
+  return IsVector(linked, {tokens, rows, wire, args.rows});
+}
+
 }  // namespace
 
 Status CudaKernels::LoadSumKernels() {
@@ -155,24 +160,23 @@ Status CudaKernels::ReduceRows(const ReduceRowsArgs& args, Stream stream) const 
   });
 }
 
-// Enough for the tail path, which has the most segments.
-size_t CudaKernels::DotWorkspaceBytes(const LinkedTokens& linked) const {
-  return linked.num_tokens * WeightedSegment<Pack<float, 1>>::PerRow(linked.hidden) * linked.top_k *
-         sizeof(float);
+size_t CudaKernels::DotWorkspaceBytes(const ExpandWeightedArgs& args) const {
+  const LinkedTokens& linked = args.gradients.linked;
+  return WithPack(linked.dtype, IsVector(args), [&]<typename P>(P) {
+    const int64_t num_segments = WeightedSegment<P>::PerRow(linked.hidden);
+    return linked.num_tokens * num_segments * linked.top_k * sizeof(float);
+  });
 }
 
 Status CudaKernels::ExpandWeighted(const ExpandWeightedArgs& args, Stream stream) const {
-  const auto& [linked, tokens, rows, wire] = args.gradients;
-  const int64_t num_tokens = linked.num_tokens;
-  const int64_t num_links = num_tokens * linked.top_k;
-  const int64_t hidden = linked.hidden;
-  return WithPack(
-      linked.dtype, IsVector(linked, {tokens, rows, wire, args.rows}), [&]<typename P>(P) {
-        const int64_t num_segments = WeightedSegment<P>::PerRow(hidden);
-        MUSTER_RETURN_IF_ERROR(
-            LaunchWarps(ExpandWeightedSegments<P>, num_tokens * num_segments, stream, args));
-        return LaunchThreads(AddDots, num_links, stream, AddDotsArgs{args, num_segments});
-      });
+  const LinkedTokens& linked = args.gradients.linked;
+  return WithPack(linked.dtype, IsVector(args), [&]<typename P>(P) {
+    const int64_t num_segments = WeightedSegment<P>::PerRow(linked.hidden);
+    MUSTER_RETURN_IF_ERROR(
+        LaunchWarps(ExpandWeightedSegments<P>, linked.num_tokens * num_segments, stream, args));
+    return LaunchThreads(AddDots, linked.num_tokens * linked.top_k, stream,
+                         AddDotsArgs{args, num_segments});
+  });
 }
 
 }  // namespace muster::kernels

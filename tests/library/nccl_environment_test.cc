@@ -1,5 +1,7 @@
 #include "worker/comm/nccl_environment.h"
 
+#include <unistd.h>
+
 #include <fstream>
 
 #include <gmock/gmock.h>
@@ -56,6 +58,20 @@ TEST_F(NcclEnvironment, LaunchesAreOrderedUnlessTheUserSaysOtherwise) {
   SetNcclDefaults();
   EXPECT_EQ(Variable("NCCL_LAUNCH_ORDER_IMPLICIT"), "1");
   EXPECT_EQ(Variable("NCCL_LAUNCH_RACE_FATAL"), "0");
+}
+
+TEST_F(NcclEnvironment, AThreadThatIsReadingTheEnvironmentIsNotDisturbed) {
+  const auto read = [](char** array) {
+    std::vector<std::string> entries;
+    while (*array != nullptr) entries.emplace_back(*array++);
+    return entries;
+  };
+  setenv("PYTORCH_ALLOC_CONF", "", 1);  // The array is now one that setenv would free.
+  char** const being_read = environ;
+  const std::vector<std::string> before = read(being_read);
+  SetNcclDefaults();
+  EXPECT_EQ(read(being_read), before);
+  EXPECT_EQ(read(environ).size(), before.size() + 2);
 }
 
 TEST_F(NcclEnvironment, GraphsRegisterNoBuffersWithExpandableSegments) {

@@ -1,8 +1,12 @@
 #include "worker/comm/nccl_environment.h"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
+#include <atomic>
 #include <cstdlib>
+#include <list>
+#include <mutex>
 #include <vector>
 
 #include <muster/group.h>
@@ -10,15 +14,30 @@
 #include "common/text.h"
 
 namespace muster {
+namespace {
+
+// Sets a variable unless it is set, and returns whether it did. Other threads may be in getenv, and
+// before glibc 2.41 setenv frees the array that they are reading. So this leaves every array whole.
+bool SetUnlessSet(const char* name, const char* value) {
+  static std::mutex mutex;
+  static auto& entries = *new std::list<std::string>;
+  static auto& arrays = *new std::list<std::vector<char*>>;
+  const std::lock_guard lock(mutex);
+  if (std::getenv(name) != nullptr) return false;
+  std::vector<char*>& array = arrays.emplace_back();
+  for (char** each = environ; each != nullptr && *each != nullptr; ++each) array.push_back(*each);
+  array.insert(array.end(), {entries.emplace_back(StrCat(name, "=", value)).data(), nullptr});
+  std::atomic_ref(environ).store(array.data(), std::memory_order_release);
+  return true;
+}
+
+}  // namespace
 
 void SetNcclDefaults() {
-  const auto set_default = [](const char* name, const char* value) {
-    return std::getenv(name) == nullptr && setenv(name, value, /*overwrite=*/0) == 0;
-  };
   // Muster's communicators run beside the trainer's. If two GPUs begin their kernels in different
   // orders, each may wait for a kernel that the other has no room to start. With this on, NCCL
   // would also fail a program whose threads launch at the same time, which worked without it.
-  if (set_default("NCCL_LAUNCH_ORDER_IMPLICIT", "1")) set_default("NCCL_LAUNCH_RACE_FATAL", "0");
+  if (SetUnlessSet("NCCL_LAUNCH_ORDER_IMPLICIT", "1")) SetUnlessSet("NCCL_LAUNCH_RACE_FATAL", "0");
 
   // Under capture NCCL registers each buffer with the peer. It cannot for one that spans several
   // physical allocations, so the two sides of a message may disagree.
@@ -26,7 +45,7 @@ void SetNcclDefaults() {
     std::string settings = Variable(name);
     std::erase(settings, ' ');
     if (settings.find("expandable_segments:True") != std::string::npos) {
-      set_default("NCCL_GRAPH_REGISTER", "0");
+      SetUnlessSet("NCCL_GRAPH_REGISTER", "0");
     }
   }
 }

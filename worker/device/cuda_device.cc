@@ -134,8 +134,8 @@ Status CheckDriver(int index) {
   cudaDriverGetVersion(&version);
   if (version / 1000 >= kMajor) return {};
   return FailedPrecondition(
-      "cannot open GPU ", index, ": this build of Muster uses CUDA ", kMajor, ", which needs NVIDIA's driver ", oldest_driver,
-      " or later, but ",
+      "cannot open GPU ", index, ": this build of Muster uses CUDA ", kMajor,
+      ", which needs NVIDIA's driver ", oldest_driver, " or later, but ",
       version == 0 ? "no driver is installed"
                    : StrCat("the driver here supports only CUDA ", version / 1000, ".",
                             version % 1000 / 10, "; upgrade it, or build with that toolkit"));

@@ -186,10 +186,11 @@ class MusterEngine final : public RowEngine {
       const kernels::ExpandRowsArgs args = {plan.Linked(links), from, out.rows.data(),
                                             wire.own.get()};
       if (weights == nullptr) return op.kernels().ExpandRows(args, op.stream());
+      kernels::ExpandWeightedArgs weighted = {args, rows, weights, out.weights.data<float>()};
       MUSTER_ASSIGN_OR_RETURN(const Buffer workspace,
-                              op.NewBuffer(op.kernels().DotWorkspaceBytes(args.linked)));
-      return op.kernels().ExpandWeighted(
-          {args, rows, weights, out.weights.data<float>(), workspace.get()}, op.stream());
+                              op.NewBuffer(op.kernels().DotWorkspaceBytes(weighted)));
+      weighted.workspace = workspace.get();
+      return op.kernels().ExpandWeighted(weighted, op.stream());
     };
 
     MUSTER_RETURN_IF_ERROR(expand(plan.own, gradients));

@@ -135,15 +135,14 @@ class NcclEpEngine final : public RowEngine {
     MUSTER_RETURN_IF_ERROR(group_->Dispatch(op, plan.handle, NCCL_EP_BWD_PASS, {from}, {arrived}));
     if (weights == nullptr) return out;
 
+    kernels::ExpandWeightedArgs weighted = {{plan.RowByRow(), arrived.data(), out.rows.data()},
+                                            rows,
+                                            weights,
+                                            out.weights.data<float>()};
     MUSTER_ASSIGN_OR_RETURN(const Buffer workspace,
-                            op.NewBuffer(op.kernels().DotWorkspaceBytes(plan.RowByRow())));
-    MUSTER_RETURN_IF_ERROR(
-        op.kernels().ExpandWeighted({{plan.RowByRow(), arrived.data(), out.rows.data()},
-                                     rows,
-                                     weights,
-                                     out.weights.data<float>(),
-                                     workspace.get()},
-                                    op.stream()));
+                            op.NewBuffer(op.kernels().DotWorkspaceBytes(weighted)));
+    weighted.workspace = workspace.get();
+    MUSTER_RETURN_IF_ERROR(op.kernels().ExpandWeighted(weighted, op.stream()));
     return out;
   }
 
