@@ -6,6 +6,7 @@ must be part of what the test says when it skips.
 """
 
 import argparse
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,8 @@ from xml.etree import ElementTree
 
 # The reasons for which a test may skip, by run and test.
 Allowed = dict[tuple[str, str], list[str]]
+
+GTEST_REASON = re.compile(r": Skipped\n(.*)")
 
 
 def read_list(path: Path) -> Allowed:
@@ -41,7 +44,8 @@ def read_report(path: Path) -> Iterator[tuple[str, str | None]]:
             name = f"{module.rpartition('.')[2]}::{name}"
         skipped = case.find("skipped")
         if skipped is not None:
-            yield name, " ".join([skipped.get("message", ""), *case.itertext()])
+            said = " ".join([skipped.get("message", ""), *case.itertext()])
+            yield name, " ".join(GTEST_REASON.findall(said)) or said
         else:
             yield name, "disabled" if case.get("status") == "disabled" else None
 

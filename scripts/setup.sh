@@ -10,8 +10,8 @@ tools=build/tools
 uv=uv==0.13.15
 rehearsed_torch=torch==2.11.0
 nccl_extensions=nccl-extensions==0.1.0
-cuda_wheels=(nvidia-cuda-{crt,nvcc}==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-runtime==13.0.96)
-cuda_wheels+=(nvidia-{cuda-cccl,nvtx}==13.0.85 nvidia-nccl-cu13==2.28.9)
+cuda_wheels=(nvidia-cuda-{crt,nvcc}"==13.0.88" nvidia-nvvm==13.0.88 nvidia-cuda-runtime==13.0.96)
+cuda_wheels+=(nvidia-{cuda-cccl,nvtx}"==13.0.85" nvidia-nccl-cu13==2.28.9)
 
 mapfile -t packages < <(awk '/^[A-Z]/ { print $2 }' cmake/dependencies.txt)
 packages+=(ccache cmake g++ ninja-build python3-venv)

@@ -33,7 +33,7 @@ class Shell:
     is_out_of_time: bool = False
 
     def run(self, *commands: Command) -> list[Ended]:
-        """Runs them side by side. If one crashes, the others would wait for it, so they are ended."""
+        """Runs them side by side. If one crashes, the others are ended, or they would wait."""
         outputs = [self.folder / f"output-{index}" for index in range(len(commands))]
         processes: list[subprocess.Popen[bytes]] = []
         try:

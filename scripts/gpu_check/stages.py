@@ -77,11 +77,11 @@ class Checks:
     def kernels(self, shell: Shell, found: Findings) -> None:
         results = shell.folder / "kernels.json"
         flag = "--tiny" if self._is_rehearsal else "--cuda"
-        for line in (
-            [self._kit.programs / "kernels_bench", flag, f"--benchmark_out={results}"],
-            [sys.executable, ROOT / "bench/kernels.py", self._device, results],
+        for command in (
+            self._command(self._kit.programs / "kernels_bench", flag, f"--benchmark_out={results}"),
+            self._command(sys.executable, ROOT / "bench/kernels.py", self._device, results),
         ):
-            [ended] = shell.run(self._command(*line))
+            [ended] = shell.run(command)
             found.check_status("the benchmark", ended)
             if found.failures:
                 return

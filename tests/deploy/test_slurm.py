@@ -194,7 +194,7 @@ def test_a_bad_layout_or_gpus_with_no_driver_end_the_job_at_once(start_slurm):
 
     job_id = slurm.submit(WORKER_SCRIPT)
     assert slurm.wait_for_end(job_id) == ("FAILED", "2:0")
-    assert "8 workers cannot share 0 visible GPUs" in slurm.output(job_id)
+    assert "0 visible GPUs for 8 workers" in slurm.output(job_id)
 
 
 @each_script

@@ -1,4 +1,4 @@
-"""`make gpu-check`'s runner, on stages of the test's own. `make gpu-rehearsal` runs the real ones."""
+"""`make gpu-check`'s runner, on made-up stages. `make gpu-rehearsal` runs the real ones."""
 
 import shutil
 import sys

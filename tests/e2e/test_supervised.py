@@ -13,7 +13,7 @@ def test_kubeflows_variable_is_the_default_number_of_workers(job):
         env["PET_NPROC_PER_NODE"] = value
         return job.run(f"muster-worker --check {flags}", env=env, status=status).stderr
 
-    assert "3 workers cannot share 2 visible GPUs" in check("3")
+    assert "2 visible GPUs for 3 workers" in check("3")
     check("3", "--nproc 2", status=0)
     assert f" {len(os.sched_getaffinity(0))} worker" in check("cpu", "--device cuda", gpus="")
     assert "no GPU" in check("gpu", gpus="")

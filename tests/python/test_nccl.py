@@ -1,7 +1,6 @@
 """PyTorch's NCCL, as far as it goes with no GPU: its library, its classes, and a replay of them."""
 
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -20,25 +19,17 @@ needs_nccl = pytest.mark.skipif(
 
 @needs_nccl
 def test_a_session_before_import_torch_gets_pytorchs_nccl_and_not_an_older_one(job, run_script):
-    subprocess.run(
-        [
-            shutil.which("cc"),
-            "-shared",
-            "-xc",
-            "/dev/null",
-            "-o",
-            job.directory / "libnccl.so.2",
-            "-Wl,-soname,libnccl.so.2",
-        ],
-        check=True,
-    )
+    empty_library = "cc -shared -xc /dev/null -Wl,-soname,libnccl.so.2 -o libnccl.so.2"
+    subprocess.run(empty_library.split(), cwd=job.directory, check=True)
     job.env["LD_LIBRARY_PATH"] = str(job.directory)
     script = """
         import ctypes, muster
         muster.init()
         taken = ctypes.CDLL("libnccl.so.2")  # As libmuster does on a GPU.
         import torch
-        report([hasattr(taken, "ncclAllReduce"), os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"]])
+        getenv = ctypes.CDLL(None).getenv  # os.environ is a copy, made when Python began.
+        getenv.restype = ctypes.c_char_p
+        report([hasattr(taken, "ncclAllReduce"), getenv(b"NCCL_LAUNCH_ORDER_IMPLICIT").decode()])
     """
     assert run_script("-n 1", script) == [[True, "1"]]
 
@@ -61,7 +52,8 @@ def test_every_collective_of_the_installed_nccl_classes_is_hooked(job):
 @pytest.mark.parametrize("kind", ["nccl", "nccl2"])
 def test_each_op_of_a_backend_has_its_own_time_on_every_nccl(job, kind):
     job.run(
-        f"muster run -n 2 --observe --profile --ops all_reduce,broadcast,reduce,send,recv -- {sys.executable}",
+        "muster run -n 2 --observe --profile all_reduce,broadcast,reduce,send,recv --",
+        sys.executable,
         *(JOBS / "replayed_backends.py", BUILD / "tests/plugin/libreplayed_backends.so", kind),
         *NCCL_VERSIONS,
         env={"GLOO_SOCKET_IFNAME": "lo"},
