@@ -38,12 +38,17 @@ template <typename... Args>
 Status CudaDriver::Call(const char* name, Args... args) const {
   const int result = Try(name, args...);
   if (result == 0) return {};
-  return Error(StatusCode::kInternal, "the CUDA driver failed in ", name, " with error ", result);
+  const char* words = nullptr;
+  Try("cuGetErrorString", result, &words);
+  return Error(StatusCode::kInternal, "the CUDA driver failed in ", name, " with error ", result,
+               words != nullptr ? StrCat(" (", words, ")") : "");
 }
+
+bool CudaDriver::IsStub() const { return Try("cuInit", 0U) == kStubLibrary; }
 
 Result<int> CudaDriver::CountGpus() const {
   int count = 0;
-  if (const int result = Try("cuInit", 0U); result == kStubLibrary || result == kNoDevice) return 0;
+  if (IsStub() || Try("cuInit", 0U) == kNoDevice) return 0;
   MUSTER_RETURN_IF_ERROR(Call("cuInit", 0U));
   MUSTER_RETURN_IF_ERROR(Call("cuDeviceGetCount", &count));
   return count;

@@ -33,6 +33,8 @@ class CudaDriver {
     return function != nullptr ? function(args...) : -1;
   }
 
+  // Whether this is only the toolkit's stand-in for linking, which finds no GPU.
+  bool IsStub() const;
   // Initialises the driver, but makes no context.
   Result<int> CountGpus() const;
   Result<Gpu> Describe(int index) const;

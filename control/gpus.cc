@@ -1,5 +1,7 @@
 #include "control/gpus.h"
 
+#include <cstdlib>
+
 #include "common/text.h"
 
 namespace muster {
@@ -31,6 +33,15 @@ absl::StatusOr<std::vector<v1::Device>> VisibleGpus() {
   Result<std::vector<v1::Device>> gpus = ListGpus(*driver);
   if (gpus.ok()) return *std::move(gpus);
   return absl::InternalError(StrCat(gpus.status().message(), "; --device cpu does without it"));
+}
+
+std::string WhyNoGpuIsVisible() {
+  const CudaDriver* driver = CudaDriver::Load();
+  if (driver == nullptr) return "there is no NVIDIA driver";
+  if (driver->IsStub()) return "the libcuda.so.1 on the loader's path is the toolkit's stub";
+  const char* listed = std::getenv("CUDA_VISIBLE_DEVICES");
+  return listed != nullptr ? StrCat("CUDA_VISIBLE_DEVICES is '", listed, "'")
+                           : "the driver finds none";
 }
 
 }  // namespace muster

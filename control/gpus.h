@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include <absl/status/statusor.h>
@@ -15,5 +16,8 @@ v1::Device ToProto(const Gpu& gpu);
 // or no GPU, and an error if there is a driver that fails. It asks the driver through dlopen and
 // makes no context, so it needs no toolkit and takes no GPU memory.
 absl::StatusOr<std::vector<v1::Device>> VisibleGpus();
+
+// A clause for messages, for when that list is empty.
+std::string WhyNoGpuIsVisible();
 
 }  // namespace muster

@@ -15,13 +15,18 @@ from xml.etree import ElementTree
 # The reasons for which a test may skip, by run and test.
 Allowed = dict[tuple[str, str], list[str]]
 
+PYTEST_PLACE = re.compile(r"\S+\.py\W+\d+\W")
 GTEST_REASON = re.compile(r": Skipped\n(.*)")
 
 
 def read_list(path: Path) -> Allowed:
     allowed: Allowed = {}
-    for number, line in enumerate(path.read_text().splitlines(), 1):
-        if not line.strip() or line.startswith("#"):
+    try:
+        lines = path.read_text().splitlines()
+    except OSError as error:
+        sys.exit(f"the list cannot be read: {error}")
+    for number, line in enumerate(lines, 1):
+        if not line.strip() or line.lstrip().startswith("#"):
             continue
         fields = [field.strip() for field in line.split("|", 2)]
         if len(fields) != 3 or not all(fields):
@@ -45,13 +50,15 @@ def read_report(path: Path) -> Iterator[tuple[str, str | None]]:
         skipped = case.find("skipped")
         if skipped is not None:
             said = " ".join([skipped.get("message", ""), *case.itertext()])
+            said = PYTEST_PLACE.sub("", said)
             yield name, " ".join(GTEST_REASON.findall(said)) or said
         else:
             yield name, "disabled" if case.get("status") == "disabled" else None
 
 
 def find_faults(allowed: Allowed, reports: list[Path]) -> Iterator[str]:
-    unseen = set(allowed)
+    runs = {report.stem for report in reports}
+    unseen = {(run, test) for run, test in allowed if run in runs}
     for report in reports:
         run, tests = report.stem, list(read_report(report))
         if all(said is not None for _, said in tests):

@@ -20,7 +20,7 @@ template <typename To, typename From>
 __device__ To As(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-  memcpy(static_cast<void*>(&to), &from, sizeof(to));
+  memcpy(static_cast<void*>(&to), static_cast<const void*>(&from), sizeof(to));
   return to;
 }
 
@@ -35,7 +35,7 @@ struct alignas(sizeof(T) * kCount) Pack {
                                   std::conditional_t<kBytes == 2, uint16_t, uint8_t>>;
   // Going through a built-in type keeps the compiler from splitting the access.
   using Access = std::conditional_t<kBytes == kVectorBytes, uint4, Word>;
-  static constexpr int kPerWord = sizeof(Word) / sizeof(T);
+  static constexpr int kPerWord = kCount * sizeof(Word) / kBytes;
 
   // Only for memory that the kernel does not write.
   __device__ static Pack Load(const void* base, int64_t index) {

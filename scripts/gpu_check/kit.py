@@ -7,6 +7,8 @@ from pathlib import Path
 
 from gpu_check import CannotCheckError
 
+FILES = ("kit.tar.gz", "python.txt", "source.txt")
+
 
 class Kit:
     def __init__(self, folder: Path, unpacked: Path) -> None:
@@ -21,17 +23,19 @@ class Kit:
 
     def unpack(self) -> None:
         archive = self._folder / "kit.tar.gz"
-        if not archive.exists():
+        if not all((self._folder / name).is_file() for name in FILES):
             raise CannotCheckError(
-                f"{archive} is missing: run `make gpu-kit` where there is a network"
+                f"{self._folder} is not a folder with {', '.join(FILES)}: "
+                "run `make gpu-kit` where there is a network"
             )
         made_for = (self._folder / "python.txt").read_text().strip()
         if made_for != (ours := "{}.{}".format(*sys.version_info)):
             raise CannotCheckError(
                 f"the kit is for Python {made_for}, but this is {ours}: "
-                f"run `make gpu-kit KIT_PYTHON={ours}`"
+                f"set PYTHON, or run `make gpu-kit KIT_PYTHON={ours}`"
             )
         shutil.rmtree(self._unpacked, ignore_errors=True)
         self._unpacked.mkdir(parents=True)
-        if subprocess.run(["tar", "-xf", archive, "-C", self._unpacked]).returncode != 0:
-            raise CannotCheckError(f"{archive} cannot be unpacked")
+        unpack = ["tar", "-xf", str(archive), "-C", str(self._unpacked), "packages", "tests"]
+        if subprocess.run(unpack).returncode != 0:
+            raise CannotCheckError(f"{archive} is damaged, or is no kit")

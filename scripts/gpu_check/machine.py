@@ -3,6 +3,7 @@
 import platform
 import subprocess
 import sys
+from pathlib import Path
 
 from gpu_check import CannotCheckError
 
@@ -21,7 +22,7 @@ print("PyTorch", torch.__version__)
 def output_of(*line: str) -> str:
     done = subprocess.run(line, capture_output=True, text=True)
     if done.returncode != 0:
-        raise ChildProcessError((done.stderr + done.stdout).strip().rpartition("\n")[2])
+        raise ChildProcessError((done.stderr + done.stdout).strip() or f"status {done.returncode}")
     return done.stdout.strip()
 
 
@@ -32,7 +33,7 @@ def describe_machine(is_rehearsal: bool) -> list[str]:
         try:
             drivers = output_of("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
         except OSError as error:
-            raise CannotCheckError(f"this machine has no GPU: nvidia-smi failed: {error}") from None
+            raise CannotCheckError(f"no GPU can be used: nvidia-smi failed: {error}") from None
         lines = [f"Driver: {drivers.splitlines()[0]}"]
     try:
         found = output_of(sys.executable, "-c", ASK_PYTORCH, "cpu" if is_rehearsal else "cuda")
@@ -41,3 +42,14 @@ def describe_machine(is_rehearsal: bool) -> list[str]:
             f"{sys.executable} needs a PyTorch that works here: {error}"
         ) from None
     return [*lines, *f"{found}, Python {platform.python_version()}".splitlines()]
+
+
+def describe_checkout() -> list[str]:
+    """The tests in Python are the checkout's, and need not be of the kit's commit."""
+    try:
+        commit = output_of(
+            "git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"
+        )
+    except OSError:
+        return []
+    return [f"Checkout: commit {commit}"]

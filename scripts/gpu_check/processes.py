@@ -43,12 +43,14 @@ class Shell:
             _signal(processes, signal.SIGINT)
             _wait(processes, time.monotonic() + GRACE_SECONDS)
             _signal(processes, signal.SIGKILL)
-        ends = [
-            Ended(process.wait(), output.read_text(errors="replace"))
-            for process, output in zip(processes, outputs, strict=True)
-        ]
-        for command, end in zip(commands, ends, strict=True):
-            self.log += f"$ {' '.join(map(str, command.line))}\n{end.output}Status: {end.status}\n"
+            # After an interrupt too, when the log may be the only evidence of a hang.
+            ends = [
+                Ended(process.wait(), output.read_text(errors="replace"))
+                for process, output in zip(processes, outputs, strict=False)
+            ]
+            for command, end in zip(commands, ends, strict=False):
+                line = " ".join(map(str, command.line))
+                self.log += f"$ {line}\n{end.output}Status: {end.status}\n"
         return ends
 
 

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from enum import Enum
 from pathlib import Path
+from typing import Any
 
+from gpu_check import CannotCheckError
 from gpu_check.findings import Findings
 from gpu_check.stages import Stage
 
@@ -39,29 +41,33 @@ class Outcome:
 
 
 class Report:
-    """It goes on from the one in `work` only if `subject`, the machine and the kit, is the same."""
+    """It goes on from `state` only if `subject`, the machine and the kit, is the same."""
 
     def __init__(
-        self, work: Path, out: Path | None, subject: list[str], stages: list[Stage]
+        self, state: Path, folders: list[Path], subject: list[str], stages: list[Stage]
     ) -> None:
-        self._work, self._subject, self._stages = work, subject, stages
-        self._folders = [work] if out is None else [work, out]
+        self._file = state / "stages.json"
+        self._folders, self._subject, self._stages = folders, subject, stages
         self._outcomes: dict[str, Outcome] = {}
+        self._logs: dict[str, str] = {}
         self._last_named: list[str] = []
-        if (file := work / "stages.json").exists():
-            saved = json.loads(file.read_text())
-            self._last_named = saved["last_named"]
-            for name, each in saved["stages"].items() if saved["subject"] == subject else ():
-                self._outcomes[name] = Outcome(each["seconds"], Findings(**each["found"]))
+        if self._file.exists():
+            try:
+                self._resume(json.loads(self._file.read_text()))
+            except (ValueError, KeyError, TypeError):
+                raise CannotCheckError(f"{self._file} is damaged: delete it") from None
         self._write()
 
     def result_of(self, stage: Stage) -> Result:
         outcome = self._outcomes.get(stage.name)
         return outcome.result if outcome else Result.NOT_RUN
 
-    def add(self, stage: Stage, outcome: Outcome, log: str) -> None:
+    def add(self, stage: Stage, outcome: Outcome) -> None:
         self._outcomes[stage.name] = outcome
-        self._log_of(stage).write_text(log)
+        self._write()
+
+    def keep_log(self, stage: Stage, log: str) -> None:
+        self._logs[stage.name] = log
         self._write()
 
     def ask_for(self, stages: list[Stage]) -> None:
@@ -80,25 +86,25 @@ class Report:
             return f"FAILED, and {left}" if results[Result.NOT_RUN] else "FAILED"
         return f"Unfinished: {left}" if results[Result.NOT_RUN] else "Passed"
 
-    def _log_of(self, stage: Stage) -> Path:
-        return self._work / f"{stage.name}.log"
+    def _resume(self, saved: dict[str, Any]) -> None:
+        if saved["subject"] != self._subject:
+            return
+        self._last_named, self._logs = saved["last_named"], saved["logs"]
+        for name, each in saved["stages"].items():
+            self._outcomes[name] = Outcome(each["seconds"], Findings(**each["found"]))
 
     def _write(self) -> None:
-        outcomes = {name: asdict(outcome) for name, outcome in self._outcomes.items()}
-        logs = [self._log_of(stage) for stage in self._stages if stage.name in self._outcomes]
-        state = {"subject": self._subject, "last_named": self._last_named, "stages": outcomes}
-        files = {
-            "stages.json": json.dumps(state, indent=1),
-            "report.md": "\n".join(self._lines()),
-            "log.txt": "\n".join(
-                f"=== {log.stem}\n{log.read_text()}" for log in logs if log.exists()
-            ),
+        state = {
+            "subject": self._subject,
+            "last_named": self._last_named,
+            "stages": {name: asdict(outcome) for name, outcome in self._outcomes.items()},
+            "logs": self._logs,
         }
+        _replace(self._file, json.dumps(state, indent=1))
+        log = "\n".join(f"=== {name}\n{log}" for name, log in self._logs.items())
         for folder in self._folders:
-            folder.mkdir(parents=True, exist_ok=True)
-            for name, text in files.items():
-                (folder / "unfinished").write_text(text + "\n")
-                (folder / "unfinished").replace(folder / name)
+            _replace(folder / "report.md", "\n".join(self._lines()))
+            _replace(folder / "log.txt", log)
 
     def _lines(self) -> Iterator[str]:
         yield f"# GPU check\n\n{self.verdict()}.\n"
@@ -114,3 +120,9 @@ class Report:
             lines += [f"- Skipped ({count}): {why}" for why, count in Counter(found.skips).items()]
             if lines := lines + found.figures:
                 yield from (f"\n## {stage.title}\n", *lines)
+
+
+def _replace(file: Path, text: str) -> None:
+    unfinished = file.with_name(f"{file.name}.unfinished")
+    unfinished.write_text(text + "\n")
+    unfinished.replace(file)

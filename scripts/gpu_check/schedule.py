@@ -16,7 +16,11 @@ _started = time.monotonic()
 
 
 def run_stages(
-    stages: list[Stage], named: list[str], report: Report, work: Path, deadline: float | None = None
+    stages: list[Stage],
+    named: list[str],
+    report: Report,
+    scratch: Path,
+    deadline: float | None = None,
 ) -> int:
     """Returns the exit status. It speaks of the `named` stages, or else of all."""
     deadline = deadline or _started + CALL_SECONDS
@@ -28,8 +32,8 @@ def run_stages(
     for stage in due:
         if stage is due[0] or time.monotonic() + stage.limit_seconds + GRACE_SECONDS < deadline:
             print(f"{stage.title}: ", end="", flush=True)
-            outcome, log = _run(stage, work / "stage")
-            report.add(stage, outcome, log)
+            outcome = _run(stage, scratch, report)
+            report.add(stage, outcome)
             print(f"{outcome.result.value}. {outcome.summary()}", flush=True)
     results = [report.result_of(stage) for stage in stages]
     if Result.FAILED in results:
@@ -37,14 +41,17 @@ def run_stages(
     return UNFINISHED if Result.NOT_RUN in results else PASSED
 
 
-def _run(stage: Stage, folder: Path) -> tuple[Outcome, str]:
+def _run(stage: Stage, folder: Path, report: Report) -> Outcome:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     start = time.monotonic()
     shell, found = Shell(folder, start + stage.limit_seconds), Findings()
-    stage.run(shell, found)
+    try:
+        stage.run(shell, found)
+    finally:
+        report.keep_log(stage, shell.log)
     if shell.is_out_of_time:
         found.failures.append(f"it was stopped after {stage.limit_seconds:g} s")
     elif not (found.num_passed or found.failures or found.why_not_run):
         found.failures.append("it ran no test")
-    return Outcome(round(time.monotonic() - start), found), shell.log
+    return Outcome(round(time.monotonic() - start), found)

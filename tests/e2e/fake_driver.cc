@@ -1,5 +1,5 @@
 // Stands in for libcuda.so.1, and for a tool that listens to NVTX. FAKE_GPUS lists the GPUs as
-// digits, FAKE_CUDA_ERROR makes it fail, and FAKE_TOOL_LOG.$RANK gets what a profiler would see.
+// digits, FAKE_CUDA_ERROR is its error, and FAKE_TOOL_LOG.$RANK gets what a profiler would see.
 #include "tests/e2e/fake_driver.h"
 
 #include <atomic>
@@ -40,8 +40,13 @@ int Log(const std::string& line) {
 extern "C" {
 
 int cuInit(unsigned /*flags*/) {
-  if (std::getenv("FAKE_CUDA_ERROR") != nullptr) return 803;
+  if (const char* error = std::getenv("FAKE_CUDA_ERROR")) return std::stoi(error);
   return *Gpus() == '\0' ? 100 : 0;
+}
+
+int cuGetErrorString(int /*error*/, const char** words) {
+  *words = "planted";
+  return 0;
 }
 
 int cuDeviceGetCount(int* count) {

@@ -67,7 +67,8 @@ def test_listed_skips_pass_and_a_listed_test_may_run(check):
 def test_each_kind_of_skip_fails_unless_it_is_listed_with_its_reason(check, line):
     run, test, reason = (field.strip() for field in line.split("|"))
     others = [other for other in ALLOWED if other != line]
-    for lines in (others, [*others, f"{run} | {test} | another reason"]):
+    # A reason is not found in the name of the test's file.
+    for lines in (others, *([*others, f"{run} | {test} | {why}"] for why in ("other", ".py"))):
         fault, _ = check(lines).splitlines()
         assert fault.startswith(f"{run}: {test} may not be skipped")
         assert reason in fault

@@ -1,6 +1,7 @@
 """`make gpu-check`'s runner, on made-up stages. `make gpu-rehearsal` runs the real ones."""
 
 import shutil
+import signal
 import sys
 import time
 
@@ -34,9 +35,11 @@ def gtest_stage(name, *commands, limit=60):
 
 @pytest.fixture
 def call(tmp_path):
+    (tmp_path / "out").mkdir()
+
     def call(stages, named=(), seconds=570, kit="first"):
-        report = Report(tmp_path / "work", tmp_path / "out", [kit], stages)
-        status = run_stages(stages, named, report, tmp_path / "work", time.monotonic() + seconds)
+        report = Report(tmp_path, [tmp_path / "out"], [kit], stages)
+        status = run_stages(stages, named, report, tmp_path / "stage", time.monotonic() + seconds)
         return status, (tmp_path / "out" / "report.md").read_text()
 
     return call
@@ -48,7 +51,8 @@ def test_a_second_call_goes_on_and_takes_the_failed_stages_last(call, tmp_path):
     def stage(name, limit):
         def run(shell, found):
             # Those before it are in the report already.
-            assert all(each in (tmp_path / "out" / "stages.json").read_text() for each in ran[-1:])
+            report = (tmp_path / "out" / "report.md").read_text()
+            assert all(f"`{each}` | not run" not in report for each in ran[-1:])
             ran.append(name)
             found.num_passed = 1
             found.failures += [name] * (name in broken)
@@ -122,6 +126,36 @@ def test_it_names_what_it_lacks_and_writes_no_report(job):
     assert "make gpu-kit" in complaint("--rehearse", "--kit", "kit")
     (kit := job.directory / "kit").mkdir()
     (kit / "kit.tar.gz").touch()
+    (kit / "source.txt").touch()
     (kit / "python.txt").write_text("2.7\n")
     assert "the kit is for Python 2.7" in complaint("--rehearse", "--kit", "kit")
+    assert "--out must name a folder" in complaint("--rehearse", "--out", "kit/source.txt")
     assert not list(job.directory.rglob("report.md"))
+
+
+def test_a_call_keeps_others_out_and_a_hangup_leaves_its_log_and_no_process(job):
+    def put(name, text):
+        (file := job.directory / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+        file.chmod(0o755)
+
+    put("tests/bin/library_test", "#!/bin/sh\necho stuck here; echo $$ > pid; exec sleep 600\n")
+    put("packages/nothing", "")
+    put("torch/__init__.py", "__version__ = 'none'")
+    put("kit/python.txt", "{}.{}".format(*sys.version_info))
+    put("kit/source.txt", "made up")
+    put("stage/notes", "mine")
+    job.run("tar -czf kit/kit.tar.gz packages tests")
+    job.env["PYTHON"] = sys.executable
+    line = f"{SCRIPT} --rehearse --kit kit --work . suite"
+
+    first = job.start(line)
+    pid_file = job.directory / "pid"
+    pid = int(wait_for(lambda: pid_file.exists() and pid_file.read_text()))
+    assert "another call is running" in job.run(line, status=2).stderr
+    first.send_signal(signal.SIGHUP)
+    assert first.finish() == 130
+    assert not is_alive(pid)
+    assert "stuck here\n" in (job.directory / "log.txt").read_text()
+    assert (job.directory / "kit/kit.tar.gz").exists()
+    assert (job.directory / "stage/notes").exists()

@@ -99,9 +99,16 @@ def test_a_gpu_is_never_swapped_for_the_cpu_in_silence(job):
     two = FAKE_DRIVER | {"FAKE_GPUS": "01"}
     assert "2 visible GPUs" in job.run("muster run -n 3", env=two, status=2).stderr
     assert "0 visible GPUs" in job.run("muster run -n 1 --device cuda", status=2).stderr
-    broken = FAKE_DRIVER | {"FAKE_CUDA_ERROR": "1"}
-    assert "error 803" in job.run("muster run -n 1", env=broken, status=1).stderr
+    broken = FAKE_DRIVER | {"FAKE_CUDA_ERROR": "803"}
+    assert "error 803 (planted)" in job.run("muster run -n 1", env=broken, status=1).stderr
     assert "use the CPU" in job.run("muster run -n 1 -- true", env=FAKE_DRIVER).stderr
+    for variable, value, cause in (
+        ("FAKE_CUDA_ERROR", "34", "the toolkit's stub"),
+        ("CUDA_VISIBLE_DEVICES", "9", "CUDA_VISIBLE_DEVICES is '9'"),
+    ):
+        env = FAKE_DRIVER | {variable: value}
+        assert cause in job.run("muster run -n 1 -- true", env=env).stderr
+        assert cause in job.run("muster run -n 1 --device cuda", env=env, status=2).stderr
     job.run("muster run -n 3 --device CPU -- true", env=two)
 
 

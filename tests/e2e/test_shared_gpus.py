@@ -114,7 +114,7 @@ def test_too_many_workers_are_told_of_the_flag(job, command):
 
 def test_no_gpu_cannot_be_shared(job):
     done = job.run("muster run -n 2 --share-gpus --device cuda", env=with_gpus(""), status=2)
-    assert "0 visible GPUs for 2 workers; pass --device cpu" in done.stderr
+    assert "0 visible GPUs for 2 workers; the driver finds none" in done.stderr
 
 
 def test_two_agents_cannot_share_a_gpu(job):

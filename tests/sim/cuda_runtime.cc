@@ -69,8 +69,8 @@ cudaError_t cudaDriverGetVersion(int* version) {
 
 cudaError_t cudaSetDevice(int device) {
   if (Installed().driver_version / 1000 < CUDART_VERSION / 1000) return cudaErrorInsufficientDriver;
-  if (CUdevice handle = 0; cuDeviceGet(&handle, device) != CUDA_SUCCESS)
-    return cudaErrorInvalidDevice;
+  CUdevice handle = 0;
+  if (cuDeviceGet(&handle, device) != CUDA_SUCCESS) return cudaErrorInvalidDevice;
   CurrentDevice() = device;
   return cudaSuccess;
 }

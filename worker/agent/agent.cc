@@ -3,6 +3,7 @@
 #include <csignal>
 
 #include "common/errors.h"
+#include "control/gpus.h"
 #include "control/host_directory.h"
 #include "control/log.h"
 #include "control/random_id.h"
@@ -166,7 +167,7 @@ absl::StatusOr<Outcome> SetUpAndRun(const JobOptions& job, const AgentOptions& o
   MUSTER_ASSIGN_OR_RETURN(const Janitor janitor, Janitor::Start(contact.id, directory.path()));
   MUSTER_ASSIGN_OR_RETURN(Setup setup, Prepare(options));
   if (setup.device == DeviceKind::kCpu && !setup.is_cpu_wanted) {
-    LogInfo("no GPU is visible, so the workers use the CPU");
+    LogInfo(StrCat("no GPU is visible (", WhyNoGpuIsVisible(), "), so the workers use the CPU"));
   }
   if (setup.shares_gpus()) {
     LogInfo(StrCat(Plural(setup.num_workers(), "worker"), " take turns on ",

@@ -99,7 +99,7 @@ absl::Status ChooseDevices(const AgentOptions& options, Setup& setup) {
     return absl::InvalidArgumentError(
         StrCat("this host has ", Plural(std::ssize(gpus), "visible GPU"), " for ",
                Plural(num_workers, "worker"), "; ",
-               gpus.empty() ? "pass --device cpu"
+               gpus.empty() ? StrCat(WhyNoGpuIsVisible(), ", so mend that or pass --device cpu")
                             : "lower --nproc, or pass --share-gpus or --device cpu"));
   }
   return absl::OkStatus();
