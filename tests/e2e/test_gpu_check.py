@@ -149,7 +149,7 @@ def test_a_call_keeps_others_out_and_a_hangup_leaves_its_log_and_no_process(job)
     job.env["PYTHON"] = sys.executable
     line = f"{SCRIPT} --rehearse --kit kit --work . suite"
 
-    first = job.start(line)
+    first = job.start(f"env --default-signal=HUP {line}")
     pid_file = job.directory / "pid"
     pid = int(wait_for(lambda: pid_file.exists() and pid_file.read_text()))
     assert "another call is running" in job.run(line, status=2).stderr
