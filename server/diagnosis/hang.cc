@@ -12,9 +12,12 @@ class HangFinder {
  public:
   HangFinder(const WaitGraph& graph, const Roster& roster, absl::Duration patience)
       : graph_(graph), roster_(roster), is_still_(roster.world()) {
+    const std::vector<uint64_t> just_reached = JustReached(patience / 2);
     for (int rank = 0; rank < roster.world(); ++rank) {
-      const v1::WorkerStatus& worker = roster.WorkerOf(rank);
-      is_still_[rank] = HasExited(rank) || absl::Milliseconds(worker.idle_ms()) >= patience;
+      // Hosts report one by one, so a rank's report may not show yet that its late peer has come.
+      const Seat* seat = SeatOfCurrentOp(rank);
+      const bool is_just_released = seat != nullptr && seat->sequence <= just_reached[seat->lane];
+      is_still_[rank] = HasExited(rank) || (IdleFor(rank) >= patience && !is_just_released);
     }
     for (const WaitGraph::Lane& lane : graph.lanes()) {
       LaneFacts& facts = facts_.emplace_back();
@@ -51,6 +54,23 @@ class HangFinder {
   };
 
   bool HasExited(int rank) const { return !roster_.WorkerOf(rank).ending().empty(); }
+  absl::Duration IdleFor(int rank) const {
+    return absl::Milliseconds(roster_.WorkerOf(rank).idle_ms());
+  }
+  // For each lane, the furthest op that is among the last few of a member which has moved `lately`.
+  std::vector<uint64_t> JustReached(absl::Duration lately) const {
+    constexpr uint32_t kFewOps = 8;
+    std::vector<uint64_t> reached(graph_.lanes().size());
+    for (int rank = 0; rank < roster_.world(); ++rank) {
+      if (IdleFor(rank) >= lately) continue;
+      for (const Seat* seat : graph_.SeatsOf(rank)) {
+        const std::optional<Issue> last = graph_.IssueAt(*seat, seat->sequence);
+        if (!last || last->age >= kFewOps) continue;
+        reached[seat->lane] = std::max(reached[seat->lane], seat->sequence);
+      }
+    }
+    return reached;
+  }
   bool IsAwaited(const Seat& seat) const { return seat.sequence < facts_[seat.lane].awaited; }
   bool IsWaiting(int rank) const {
     return !HasExited(rank) && std::ranges::any_of(graph_.SeatsOf(rank), [&](const Seat* seat) {

@@ -169,6 +169,18 @@ TEST_F(Hangs, WhenAllHaveEnteredAnOpNobodyIsBlamed) {
   EXPECT_EQ(Ask().diagnosis().basis(), v1::BASIS_COMPLETED);
 }
 
+TEST_F(Hangs, ARankWhoseLatePeerHasJustComeIsNotBlamedOnItsOldReport) {
+  Issue(all_, "tp");
+  Issue({0, 1, 4, 5, 6, 7}, "dp");
+  Issue({0, 1, 4, 5, 6, 7}, "world");
+  Issue({2, 3}, "dp");
+  Issue({2}, "world");
+  ranks_[1].status.set_idle_ms(10);
+  EXPECT_EQ(Verdict(), "healthy");
+  ranks_[1].status.set_idle_ms(1500);
+  EXPECT_EQ(Verdict(), "absent 3 world#11");
+}
+
 TEST_F(Hangs, ARankThatReadsItsLossIsNotAbsentWhileEveryDeviceHangs) {
   Issue(all_, "world");
   for (Rank& rank : ranks_) rank.status.set_step(11);
