@@ -14,6 +14,8 @@ enum class Op {
   kEpCombine,
   kEpDispatchBackward,
   kEpCombineBackward,
+  kEpBorrow,
+  kEpBorrowBackward,
   kLossAggregate,
   kAllReduce,
   kAllGather,
@@ -32,10 +34,12 @@ enum class Op {
 };
 
 // Those that can be timed, indexed by Op.
-inline constexpr std::array<std::string_view, 16> kOpNames = {"ep_dispatch",
+inline constexpr std::array<std::string_view, 18> kOpNames = {"ep_dispatch",
                                                               "ep_combine",
                                                               "ep_dispatch_backward",
                                                               "ep_combine_backward",
+                                                              "ep_borrow",
+                                                              "ep_borrow_backward",
                                                               "loss_aggregate",
                                                               "all_reduce",
                                                               "all_gather",

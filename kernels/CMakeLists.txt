@@ -1,4 +1,4 @@
-add_library(muster_kernels STATIC)
+add_library(muster_kernels STATIC dispatch/split.cc)
 set_target_properties(muster_kernels PROPERTIES UNITY_BUILD OFF)  # Highway includes files itself.
 target_link_libraries(muster_kernels PUBLIC muster_common)
 if(MUSTER_CPU)

@@ -7,6 +7,7 @@
 #include <muster/types.h>
 
 #include "kernels/base/meeting.h"
+#include "kernels/dispatch/copies.h"
 #include "kernels/dispatch/counts.h"
 #include "kernels/dispatch/faults.h"
 #include "kernels/dispatch/links.h"
@@ -22,7 +23,8 @@ using IndexKernel =
     std::variant<ReportStaticDispatch, CountReportedRows, CrowdOut, LinkOwnTokens, AdoptTokens,
                  KeepRoutedIds, LinkRowsToThemselves, ScatterWeights, GatherWeights, WeighMeanLoss,
                  MarkLoss, TotalLoss, AddMicroBatch, CheckMicroBatches, ClaimReplayedLoss,
-                 LossGradient, StampLanes, CheckLanes, StampDigits, CheckDigits, SpoilUnlessProved>;
+                 LossGradient, StampLanes, CheckLanes, StampDigits, CheckDigits, SpoilUnlessProved,
+                 ChooseBlocks, EmptyRecords, StampLoans, CheckLoans>;
 
 // A stream, and how much of the GPU a kernel on it may take.
 struct LimitedStream {

@@ -126,18 +126,26 @@ struct FlawedSlots {
   int64_t id;  // Of the first.
 };
 
+// The types and sizes of the weights that a call lends. All zeros if there are none.
+struct WeightShapes {
+  uint64_t digest;
+  char text[56];  // "4096 bf16, 16 fp32", as far as it fits.
+};
+
 // What every member learns of a rank's arguments, and so all reach the same verdict on them.
 struct Arguments {
   int64_t hidden;
   int64_t top_k;
   DType dtype;
   int32_t job_rank;
+  int64_t num_tokens;
   FlawedSlots flawed[kNoFlaw];
 };
 
 struct CountHeader {
   CallMark mark;
   Arguments arguments;
+  WeightShapes lent;
   char problem[160];  // What the host found wrong with them, or "".
 };
 

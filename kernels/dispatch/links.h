@@ -178,15 +178,9 @@ struct AdoptTokens {
   };
 
   MUSTER_HOST_DEVICE void operator()(int64_t token) const {
-    linker.LinkToken(token, Slots{*this, linker.set.origins[token] = OriginOf(first + token)});
-  }
-
-  MUSTER_HOST_DEVICE Link OriginOf(int64_t record) const {
-    for (int32_t peer = 0; peer < placement.num_ranks; ++peer) {
-      const int64_t index = record - ends.lanes[peer].first;
-      if (index >= 0 && index < ends.lanes[peer].count) return {peer, static_cast<int32_t>(index)};
-    }
-    return Link::None();
+    const Link origin = linker.set.origins[token] =
+        ends.FindRecord(first + token, placement.num_ranks);
+    linker.LinkToken(token, Slots{*this, origin});
   }
 
   Linker linker;

@@ -136,6 +136,14 @@ struct Wire {
   MUSTER_HOST_DEVICE bool IsMessage(int32_t peer) const {
     return lanes[peer].room > 0 && (mapped == nullptr || mapped[peer] == nullptr);
   }
+  // By its number among all of the side's. None if it is not in use.
+  MUSTER_HOST_DEVICE Link FindRecord(int64_t record, int32_t num_ranks) const {
+    for (int32_t peer = 0; peer < num_ranks; ++peer) {
+      const int64_t index = record - lanes[peer].first;
+      if (index >= 0 && index < lanes[peer].count) return {peer, static_cast<int32_t>(index)};
+    }
+    return Link::None();
+  }
   MUSTER_HOST_DEVICE Wire Part(int64_t at) const {
     return {lanes, buffer, mapped, record_bytes, at};
   }

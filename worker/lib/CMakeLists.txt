@@ -31,8 +31,9 @@ if(MUSTER_HAS_CUDA)
 endif()
 
 # libmuster lives in other people's processes: no gRPC, Protobuf or Abseil may be linked here.
-add_library(libmuster SHARED comm/host_map.cc comm/neighbours.cc comm/ring.cc ep/count_exchange.cc
-  ep/crossing.cc ep/expert_parallel.cc ep/layer.cc ep/muster_engine.cc ep/options.cc ep/plan.cc
+add_library(libmuster SHARED comm/host_map.cc comm/neighbours.cc comm/ring.cc ep/balancer.cc
+  ep/count_exchange.cc ep/crossing.cc ep/expert_parallel.cc ep/layer.cc ep/load_meter.cc
+  ep/muster_engine.cc ep/options.cc ep/plan.cc ep/weight_exchange.cc
   loss/loss.cc profiler/op_timer.cc profiler/profiler.cc profiler/step_clock.cc session/call.cc
   session/call_order.cc session/fault_inbox.cc session/group.cc session/kept_memory.cc
   session/load_table.cc session/operation.cc session/overlap.cc session/peer_memory.cc

@@ -28,13 +28,20 @@ class MUSTER_EXPORT Plan {
 
   int64_t num_tokens() const;  // T
   int64_t num_rows() const;    // S, which in static mode is the capacity.
-  // For each local expert, padding included. On the host, and so empty in static mode.
+  // For each local expert and then each spare slot, padding included. On the host, and so empty in
+  // static mode.
   const std::vector<int64_t>& rows_per_expert() const;
   // The same as int64 on the device, in both modes. In eager mode it shares the plan's memory.
   Tensor device_rows_per_expert() const;
   // In static mode, int64 [2] on the device: the rows that had no room on this rank or on their
   // way from it, and this rank's bad ids. Empty in eager mode, which drops nothing.
   Tensor num_dropped() const;
+  // The expert of each of those blocks, or -1 for a spare slot that is not in use. Those come last.
+  const std::vector<int64_t>& experts() const;
+  // In the whole group, and so the same on every rank. If it is 0, all may leave out Borrow.
+  int64_t num_loans() const;
+  // The places, among this rank's experts, of those that it has lent. Borrow reads no others.
+  const std::vector<int64_t>& lent() const;
 
   const std::shared_ptr<const internal::PlanState>& state() const { return state_; }
 
@@ -57,6 +64,13 @@ struct TokenShape {
   int64_t hidden = 0;
   int top_k = 0;
   DType dtype = DType::kBFloat16;
+};
+
+// What lending an expert costs, as the number of rows that take as long to compute. Both grow with
+// the expert's size, so that does not come into it.
+struct LoanCost {
+  int64_t inside_host = 0;
+  int64_t between_hosts = 0;
 };
 
 // All but `name` and `overlap_sms` must be the same on every rank.
@@ -84,7 +98,15 @@ struct ExpertParallelOptions {
   Transport transport = Transport::kAuto;
   int overlap_sms =
       32;  // The most SMs that each of Muster's kernels takes in a Start call. 0 is all.
+
+  // Slots on each rank for copies of other ranks' experts, with which each dispatch evens out the
+  // rows. It needs eager mode and Muster's engine.
+  int spare_experts = 0;
+  std::optional<LoanCost> loan_cost;  // By default an estimate for the device.
 };
+
+// The weights of a rank's experts, or their gradients. Each has a row for each expert.
+using ExpertWeights = std::vector<TensorView>;
 
 struct Dispatched {
   Tensor rows;     // [S, H], by local expert, then source rank, then token, then slot.
@@ -92,6 +114,7 @@ struct Dispatched {
   Plan plan;
   // With FP8, fp32 [S, ceil(H / kScaleBlock)]: an element is its FP8 value times its block's scale.
   Tensor scales;
+  std::vector<Tensor> borrowed;  // What Borrow would return for the dispatch's `lend`.
 };
 
 struct DispatchGradients {
@@ -112,13 +135,15 @@ class MUSTER_EXPORT ExpertParallel {
 
   int num_local_experts() const;
   int first_local_expert() const;
+  int spare_experts() const;
   Transport transport() const;  // The one that it has taken on this rank's host.
 
   // tokens [T, H] is bf16, fp16 or fp32, expert_ids [T, K] int32 or int64, and weights [T, K] fp32.
   // Id -1 skips its slot. In eager mode it waits for the device once, for the counts, and a bad
   // argument on any rank gives every rank the same error and leaves the group usable.
+  // With `lend` it is a Borrow too, whose weights travel at the same time as the rows.
   Result<Dispatched> Dispatch(TensorView tokens, TensorView expert_ids, TensorView weights,
-                              const CallOptions& call = {}) const;
+                              const CallOptions& call = {}, const ExpertWeights& lend = {}) const;
 
   // For a caller that has found `problem` with its own arguments. In eager mode it takes part in
   // the others' Dispatch, so that every rank gets that error. Returns the error.
@@ -129,7 +154,7 @@ class MUSTER_EXPORT ExpertParallel {
 
   // Routes as an earlier dispatch did, for activation recomputation.
   Result<Dispatched> Dispatch(TensorView tokens, const Plan& plan, TensorView weights,
-                              const CallOptions& call = {}) const;
+                              const CallOptions& call = {}, const ExpertWeights& lend = {}) const;
 
   // Returns [T, H]: for each token the sum of its rows [S, H], times their weights [S] if given.
   Result<Tensor> Combine(TensorView rows, const Plan& plan, std::optional<TensorView> weights = {},
@@ -146,13 +171,26 @@ class MUSTER_EXPORT ExpertParallel {
                                            std::optional<TensorView> weights = {},
                                            const CallOptions& call = {}) const;
 
-  // The same five, for overlap. Each follows what is already on `call.stream`, but runs on the
+  // From each [local experts, N] of any type to [spare_experts, N]: the weights of the experts in
+  // this rank's spare slots, and zeros for a slot that is not in use. All travel in one exchange.
+  Result<std::vector<Tensor>> Borrow(const ExpertWeights& own, const Plan& plan,
+                                     const CallOptions& call = {}) const;
+
+  // From the gradients of Borrow's results, which are bf16, fp16 or fp32, to what is to be added to
+  // those of `own`: each expert's sum over its borrowers, in fp32 and in rank order. On a rank that
+  // has lent nothing, they have no rows. One that has borrowed nothing may pass such too.
+  Result<std::vector<Tensor>> BorrowBackward(const ExpertWeights& gradients, const Plan& plan,
+                                             const CallOptions& call = {}) const;
+
+  // The same calls, for overlap. Each follows what is already on `call.stream`, but runs on the
   // group's own stream, or on the CPU on another thread, which then calls the allocator.
   // Another communicator's kernels may then run beside it; see NCCL_LAUNCH_ORDER_IMPLICIT.
   Pending<Dispatched> StartDispatch(TensorView tokens, TensorView expert_ids, TensorView weights,
-                                    const CallOptions& call = {}) const;
+                                    const CallOptions& call = {},
+                                    const ExpertWeights& lend = {}) const;
   Pending<Dispatched> StartDispatch(TensorView tokens, const Plan& plan, TensorView weights,
-                                    const CallOptions& call = {}) const;
+                                    const CallOptions& call = {},
+                                    const ExpertWeights& lend = {}) const;
   Pending<Tensor> StartCombine(TensorView rows, const Plan& plan,
                                std::optional<TensorView> weights = {},
                                const CallOptions& call = {}) const;
@@ -163,6 +201,10 @@ class MUSTER_EXPORT ExpertParallel {
                                                  const Plan& plan,
                                                  std::optional<TensorView> weights = {},
                                                  const CallOptions& call = {}) const;
+  Pending<std::vector<Tensor>> StartBorrow(const ExpertWeights& own, const Plan& plan,
+                                           const CallOptions& call = {}) const;
+  Pending<std::vector<Tensor>> StartBorrowBackward(const ExpertWeights& gradients, const Plan& plan,
+                                                   const CallOptions& call = {}) const;
 
  private:
   struct State;

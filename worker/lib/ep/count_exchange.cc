@@ -1,5 +1,7 @@
 #include "worker/lib/ep/count_exchange.h"
 
+#include <numeric>
+
 #include "worker/lib/ep/crossing.h"
 #include "worker/lib/session/arena.h"
 
@@ -20,48 +22,87 @@ kernels::LayerName ForDevice(std::string_view layer) {
 // The table must be where the host can read it.
 Status VerdictOf(const Judge& judge, std::string_view layer) {
   for (int32_t r = 0; r < judge.placement.num_ranks; ++r) {
-    const auto& [mark, arguments, problem] = judge.counts.header(r);
+    const auto& [mark, arguments, lent, problem] = judge.counts.header(r);
     if (problem[0] == '\0') continue;
     return InvalidArgument(NameDispatch(layer, arguments.job_rank),
                            std::string_view(problem, strnlen(problem, sizeof(problem))));
+  }
+  const CountHeader& first = judge.counts.header(0);
+  for (int32_t r = 1; r < judge.placement.num_ranks; ++r) {
+    const CountHeader& other = judge.counts.header(r);
+    if (other.lent.digest == first.lent.digest) continue;
+    return InvalidArgument(NameDispatch(layer, other.arguments.job_rank), "it lends ",
+                           DescribeWeights(other.lent), ", but rank ", first.arguments.job_rank,
+                           " lends ", DescribeWeights(first.lent));
   }
   const int32_t culprit = judge.Culprit();
   return culprit < 0 ? Status() : ErrorFor(judge.FaultOf(culprit, ForDevice(layer)));
 }
 
+std::vector<int64_t> RowsPerExpert(const CountTable& on_host, const kernels::Placement& placement) {
+  std::vector<int64_t> rows(placement.num_experts);
+  for (int32_t source = 0; source < placement.num_ranks; ++source) {
+    std::transform(rows.begin(), rows.end(), on_host.bins(source), rows.begin(), std::plus());
+  }
+  return rows;
+}
+
+// Fills in this rank's blocks, once the plan has its loans.
+void SizeBlocks(std::span<const int64_t> rows_per_expert, const kernels::Placement& placement,
+                PlanState& plan) {
+  const int32_t share = plan.lending.share;
+  const std::span own = rows_per_expert.subspan(size_t{1} * placement.rank * share, share);
+  std::vector<int64_t>& blocks = plan.rows_per_expert;
+  blocks.assign(own.begin(), own.end());
+  blocks.resize(plan.experts.size());
+  for (const Loan& loan : plan.lending.loans) {
+    if (placement.OwnerOf(loan.expert) == placement.rank) blocks[loan.expert % share] -= loan.rows;
+    if (loan.borrower != placement.rank) continue;
+    blocks[share + loan.slot] = loan.rows;
+    plan.experts[share + loan.slot] = loan.expert;
+  }
+  for (int32_t local = 0; local < share; ++local) {
+    if (blocks[local] < own[local]) plan.lent.push_back(local);
+  }
+  for (int64_t& rows : blocks) {
+    plan.max_padding = std::max(plan.max_padding, placement.Padded(rows) - rows);
+    plan.num_rows += rows = placement.Padded(rows);
+  }
+}
+
 }  // namespace
+
+CountExchange::CountExchange(const Operation& op, const ExpertParallelOptions& options,
+                             GroupTransport transport)
+    : options_(options),
+      transport_(std::move(transport)),
+      placement_{options.num_experts, op.spec().size(), op.spec().rank, options.alignment},
+      on_device_(placement_),
+      meter_(op, options) {
+  if (options.engine != Engine::kMuster) return;  // NVIDIA's finds its own way.
+  placement_.hosts = transport_.hosts().view();
+  on_device_.hosts = transport_.hosts_on_device();
+}
 
 Result<CountExchange> CountExchange::Create(const Operation& op,
                                             const ExpertParallelOptions& options,
                                             const GroupTransport& transport) {
-  const GroupSpec& spec = op.spec();
-  CountExchange exchange(options, transport);
-  exchange.placement_ =
-      exchange.on_device_ = {options.num_experts, spec.size(), spec.rank, options.alignment};
-  if (options.engine == Engine::kMuster) {  // NVIDIA's finds its own way.
-    exchange.placement_.hosts = transport.hosts().view();
-    exchange.on_device_.hosts = transport.hosts_on_device();
-  }
-  if (LoadTable* loads = op.group().runtime().loads()) {
-    const int32_t num_local = exchange.placement_.experts_per_rank();
-    const std::string& name = options.name;
-    exchange.load_offset_ =
-        loads->Find({Name::From(name.empty() ? loads->NextDefaultName() : name),
-                     options.num_experts, spec.size(), spec.rank * num_local, num_local});
-  }
+  CountExchange exchange(op, options, transport);
   if (!IsStatic(options)) {
+    MUSTER_ASSIGN_OR_RETURN(exchange.balancer_, Balancer::Create(op, options, exchange.placement_));
     MUSTER_ASSIGN_OR_RETURN(exchange.event_, op.device().NewEvent(Device::EventKind::kMarker));
     MUSTER_ASSIGN_OR_RETURN(exchange.host_table_,
                             op.device().AllocatePinned(exchange.table_bytes()));
   } else if (transport.peers() != nullptr && options.shape) {
     MUSTER_RETURN_IF_ERROR(transport.peers()->Reserve(
-        op, exchange.PeerLaneBytes(exchange.TrafficOf({}), *options.shape)));
+        op, exchange.PeerLaneBytes(exchange.TrafficOf(exchange.placement_), *options.shape)));
   }
   return exchange;
 }
 
 Result<Routing> CountExchange::Run(const Operation& op, const TensorView& tokens,
-                                   const TensorView& expert_ids, const Status& problem) {
+                                   const TensorView& expert_ids, const kernels::WeightShapes& lent,
+                                   const Status& problem) {
   // A rank with bad arguments still takes part, with no tokens, so that all ranks hear of them.
   kernels::Routes routes = {on_device_, {}, 0, 1};
   if (problem.ok()) {
@@ -71,9 +112,10 @@ Result<Routing> CountExchange::Run(const Operation& op, const TensorView& tokens
               static_cast<int32_t>(expert_ids.cols),
               /*distinct=*/options_.engine == Engine::kNcclEp};
   }
-  CountHeader header = {
-      op.proof().own,
-      {tokens.cols, expert_ids.cols, tokens.dtype, op.spec().ranks[placement_.rank]}};
+  CountHeader header = {op.proof().own,
+                        {tokens.cols, expert_ids.cols, tokens.dtype,
+                         op.spec().ranks[placement_.rank], routes.num_tokens},
+                        lent};
   problem.message().copy(header.problem, sizeof(header.problem) - 1);
   MUSTER_ASSIGN_OR_RETURN(Counted counted, op.AbortIfFailed(Count(op, routes, header)));
   if (IsStatic(options_)) {
@@ -94,9 +136,10 @@ int32_t CountExchange::capacity() const {
   return IsStatic(options_) ? static_cast<int32_t>(options_.capacity) : kMaxLinks;
 }
 
-kernels::Traffic CountExchange::TrafficOf(const CountTable& on_host) const {
-  if (!IsStatic(options_)) return {placement_, on_host};
-  return {placement_, on_host, static_cast<int32_t>(options_.max_tokens),
+kernels::Traffic CountExchange::TrafficOf(const kernels::Placement& placement,
+                                          const CountTable& on_host) const {
+  if (!IsStatic(options_)) return {placement, on_host};
+  return {placement, on_host, static_cast<int32_t>(options_.max_tokens),
           static_cast<int32_t>(PairCapacityOf(options_))};
 }
 
@@ -110,15 +153,15 @@ Judge CountExchange::JudgeOf(const Operation& op, const CountTable& table, Deman
           op.proof()};
 }
 
-Result<CountExchange::Counted> CountExchange::Count(const Operation& op, kernels::Routes routes,
-                                                    const CountHeader& header) const {
-  const size_t own_bytes = CountTable::BytesPerRank(placement_);
-  const int32_t pair_capacity = TrafficOf({}).pair_capacity;
+Result<CountTable> CountExchange::Number(const Operation& op, const kernels::Routes& routes,
+                                         const CountHeader& header, Counted& counted) const {
+  const kernels::Placement& placement = routes.placement;
+  const size_t own_bytes = CountTable::BytesPerRank(placement);
+  const int32_t pair_capacity = TrafficOf(placement).pair_capacity;
   const bool may_crowd = IsStatic(options_) && pair_capacity < routes.num_tokens;
-  Counted counted = {.table = {nullptr, own_bytes}};
   kernels::CountRoutesArgs args = {routes, header, {nullptr, own_bytes}};
   kernels::Numbering& numbering = args.numbering;
-  numbering = {.num_tiles = op.kernels().NumTiles(routes), .num_bins = placement_.num_bins()};
+  numbering = {.num_tiles = op.kernels().NumTiles(routes), .num_bins = placement.num_bins()};
   bool* is_crowded_out = nullptr;
 
   Arena arena;
@@ -128,9 +171,9 @@ Result<CountExchange::Counted> CountExchange::Count(const Operation& op, kernels
   const size_t zeroed_bytes = arena.bytes();
   arena.Add(numbering.ordinals, routes.num_slots());
   arena.Add(is_crowded_out, may_crowd ? routes.num_slots() : 0);
-  arena.AddBytes(counted.table.data, table_bytes());
-  arena.Add(counted.demands, placement_.num_ranks);
-  arena.Add(counted.bin_start, placement_.num_bins());
+  if (counted.table.data == nullptr) arena.AddBytes(counted.table.data, table_bytes());
+  arena.Add(counted.demands, placement.num_ranks);
+  arena.Add(counted.bin_start, placement.num_bins());
   MUSTER_ASSIGN_OR_RETURN(counted.routing.scratch, arena.Allocate(op));
 
   const auto count = [&]() -> Status {
@@ -145,53 +188,84 @@ Result<CountExchange::Counted> CountExchange::Count(const Operation& op, kernels
     args.routes.is_crowded_out = is_crowded_out;
     MUSTER_RETURN_IF_ERROR(count());
   }
-  MUSTER_RETURN_IF_ERROR(transport_.AllGather(op, args.counts.data, counted.table.data, own_bytes));
-
   counted.routing.slots = {args.routes, numbering, counted.bin_start, capacity()};
-  counted.routing.plan = {.num_tokens = routes.num_tokens,
-                          .top_k = routes.top_k,
-                          .hidden = header.arguments.hidden,
-                          .dtype = header.arguments.dtype,
-                          .fp8 = options_.fp8};
+  return args.counts;
+}
+
+Result<CountExchange::Counted> CountExchange::Count(const Operation& op,
+                                                    const kernels::Routes& routes,
+                                                    const CountHeader& header) const {
+  Counted counted = {.table = {nullptr, CountTable::BytesPerRank(placement_)}};
+  MUSTER_ASSIGN_OR_RETURN(const CountTable own, Number(op, routes, header, counted));
+  MUSTER_RETURN_IF_ERROR(
+      transport_.AllGather(op, own.data, counted.table.data, own.bytes_per_rank));
+
+  const int32_t share = placement_.experts_per_rank();
+  PlanState& plan = counted.routing.plan = {.num_tokens = routes.num_tokens,
+                                            .top_k = routes.top_k,
+                                            .hidden = header.arguments.hidden,
+                                            .dtype = header.arguments.dtype,
+                                            .fp8 = options_.fp8,
+                                            .lending = {share, options_.spare_experts}};
+  plan.experts.assign(share + options_.spare_experts, -1);
+  std::iota(plan.experts.begin(), plan.experts.begin() + share, placement_.rank * share);
   return counted;
 }
 
 Status CountExchange::SizeExactly(const Operation& op, Counted& counted) {
   const CountTable counts = {host_table_.get(), counted.table.bytes_per_rank};
   MUSTER_RETURN_IF_ERROR(op.AbortIfFailed(op.Copy(counts.data, counted.table.data, table_bytes())));
+  MUSTER_RETURN_IF_ERROR(op.AbortIfFailed(balancer_.FollowLastUpload(op)));
   MUSTER_RETURN_IF_ERROR(
       op.AbortIfFailed(op.Synchronize(*event_, "the count exchange of ep_dispatch")));
   std::vector<Demand> demands(placement_.num_ranks);
   const Judge judge = JudgeOf(op, counts, demands.data());
   if (!judge.IsOneCall()) return op.Health();
 
-  std::vector<int64_t> rows(placement_.num_experts);
-  for (int32_t source = 0; source < placement_.num_ranks; ++source) {
-    std::transform(rows.begin(), rows.end(), counts.bins(source), rows.begin(), std::plus());
-  }
-  PlanState& plan = counted.routing.plan;
-  const int32_t share = placement_.experts_per_rank();
-  for (int32_t owner = 0; owner < placement_.num_ranks; ++owner) {
-    for (const int64_t count : std::span(rows).subspan(size_t{1} * owner * share, share)) {
-      const int64_t padded = placement_.Padded(count);
-      demands[owner].num_rows += padded;
-      if (owner != placement_.rank) continue;
-      plan.num_rows += plan.rows_per_expert.emplace_back(padded);
-      plan.max_padding = std::max(plan.max_padding, padded - count);
-    }
+  const std::vector<int64_t> rows = RowsPerExpert(counts, placement_);
+  for (int32_t expert = 0; expert < placement_.num_experts; ++expert) {
+    demands[placement_.OwnerOf(expert)].num_rows += placement_.Padded(rows[expert]);
   }
   MUSTER_RETURN_IF_ERROR(VerdictOf(judge, options_.name));
-  SizeLanes(TrafficOf(counts), plan);
-  const kernels::CountDispatchedRows load = {placement_, counts, TotalsFor(op)};
-  for (int32_t local = 0; local < share; ++local) load(local);
+
+  PlanState& plan = counted.routing.plan;
+  plan.lending.loans = balancer_.Plan(rows);
+  SizeBlocks(rows, placement_, plan);
+  meter_.Add(op, rows, plan.lending.loans);
+  kernels::Traffic traffic = TrafficOf(placement_, counts);
+  if (!plan.lending.loans.empty()) {
+    traffic.placement = WithSpares(placement_, options_.spare_experts);
+    MUSTER_ASSIGN_OR_RETURN(traffic.counts, op.AbortIfFailed(Reroute(op, counts, counted)));
+  }
+  SizeLanes(traffic, plan);
   return {};
+}
+
+Result<CountTable> CountExchange::Reroute(const Operation& op, const CountTable& on_host,
+                                          Counted& counted) {
+  Routing& routing = counted.routing;
+  MUSTER_ASSIGN_OR_RETURN(const Balancer::Tables tables,
+                          balancer_.Upload(op, on_host, routing.plan.lending));
+  kernels::Routes routes = routing.slots.routes;
+  MUSTER_ASSIGN_OR_RETURN(routing.blocks, op.NewArray<int32_t>(routes.num_slots()));
+  MUSTER_RETURN_IF_ERROR(op.kernels().ScanTiles(routing.slots.numbering, op.limited()));
+  MUSTER_RETURN_IF_ERROR(
+      op.ForEach(routes.num_slots(),
+                 kernels::ChooseBlocks{routes, routing.slots.numbering, options_.spare_experts,
+                                       tables.first_share, tables.shares, routing.blocks.get()}));
+
+  routes.placement = WithSpares(on_device_, options_.spare_experts);
+  routes.ids = {routing.blocks.get(), DType::kInt32};
+  counted.table = tables.on_device;
+  MUSTER_RETURN_IF_ERROR(Number(op, routes, {}, counted).status());
+  return tables.on_host;
 }
 
 void CountExchange::SizeStatically(const Operation& op, Counted& counted) const {
   PlanState& plan = counted.routing.plan;
   plan.num_rows = plan.max_unused = options_.capacity;
   plan.max_padding = options_.alignment - 1;
-  SizeLanes(TrafficOf(op.device().is_async() ? CountTable() : counted.table), plan);
+  SizeLanes(TrafficOf(placement_, op.device().is_async() ? CountTable() : counted.table), plan);
 }
 
 void CountExchange::SizeLanes(const kernels::Traffic& traffic, PlanState& plan) const {
@@ -227,11 +301,11 @@ size_t CountExchange::PeerLaneBytes(const kernels::Traffic& traffic,
 
 Status CountExchange::Place(const Operation& op, Counted& counted) const {
   PlanState& plan = counted.routing.plan;
-  const int32_t num_local = placement_.experts_per_rank();
+  const int64_t num_local = std::ssize(plan.experts);
   int64_t* rows_per_expert = nullptr;
   Arena arena;
   arena.Add(rows_per_expert, num_local);
-  arena.Add(plan.empty_rows, num_local + 1);
+  arena.Add(plan.empty_rows, plan.num_blocks() + 1);
   arena.Add(plan.sent.on_device, placement_.num_ranks);
   arena.Add(plan.received.on_device, placement_.num_ranks);
   for (kernels::LinkSet* set : {&plan.own, &plan.relayed, &plan.arrived}) {
@@ -245,9 +319,13 @@ Status CountExchange::Place(const Operation& op, Counted& counted) const {
                           IsStatic(options_) ? op.NewTensor(DType::kInt64, num_local)
                                              : Tensor({plan.memory, DType::kInt64, num_local}));
 
-  const kernels::Traffic traffic = TrafficOf({});
+  if (plan.num_blocks() < num_local) {
+    MUSTER_RETURN_IF_ERROR(op.Fill(rows_per_expert, 0, num_local * sizeof(int64_t)));
+  }
+
+  const kernels::Traffic traffic = TrafficOf(counted.routing.slots.routes.placement);
   return op.kernels().PlaceBins(
-      {on_device_, counted.table, capacity(), traffic.max_tokens, traffic.pair_capacity,
+      {traffic.placement, counted.table, capacity(), traffic.max_tokens, traffic.pair_capacity,
        counted.routing.slots.numbering, counted.bin_start, counted.demands,
        plan.device_rows_per_expert.data<int64_t>(), plan.empty_rows, plan.sent.on_device,
        plan.received.on_device},
@@ -261,13 +339,7 @@ Status CountExchange::ReportStatic(const Operation& op, Counted& counted) const 
       JudgeOf(op, counted.table, counted.demands), ForDevice(options_.name),
       plan.num_dropped.data<kernels::Dropped>(), &op.group().runtime().faults().flags().dispatch};
   return op.ForEach(placement_.experts_per_rank(),
-                    kernels::ReportStaticDispatch{report, TotalsFor(op)});
-}
-
-kernels::LoadTotals CountExchange::TotalsFor(const Operation& op) const {
-  LoadTable* loads = op.group().runtime().loads();
-  if (loads == nullptr || op.is_recomputed()) return {};
-  return IsStatic(options_) ? loads->ForDevice(load_offset_) : loads->ForHost(load_offset_);
+                    kernels::ReportStaticDispatch{report, meter_.OnDevice(op)});
 }
 
 }  // namespace muster::internal

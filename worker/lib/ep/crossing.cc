@@ -110,11 +110,17 @@ Status Crossing::Cross(Hop hop) {
   if (!std::exchange(is_stamped_, false)) {
     MUSTER_RETURN_IF_ERROR(op_->ForEach(unchecked_.stamped.num_peers, unchecked_.stamped));
   }
-  if (IsMapped(hop)) return transport_->peers()->Meet(*op_);
-  const std::vector<Transfer> ours = MessagesOf(hop, plan_->sent.lanes, sent_);
-  const std::vector<Transfer> theirs = MessagesOf(hop, plan_->received.lanes, received_);
-  return direction_ == Direction::kToExperts ? op_->Exchange(ours, theirs)
-                                             : op_->Exchange(theirs, ours);
+  Messages messages;
+  if (!IsMapped(hop)) {
+    messages = {MessagesOf(hop, plan_->sent.lanes, sent_),
+                MessagesOf(hop, plan_->received.lanes, received_)};
+    if (direction_ == Direction::kToTokens) std::swap(messages.sends, messages.receives);
+  }
+  const Messages along = std::exchange(along_, {});
+  std::ranges::copy(along.sends, std::back_inserter(messages.sends));
+  std::ranges::copy(along.receives, std::back_inserter(messages.receives));
+  MUSTER_RETURN_IF_ERROR(op_->Exchange(messages.sends, messages.receives));
+  return IsMapped(hop) ? transport_->peers()->Meet(*op_) : Status();
 }
 
 Status Crossing::Prove(const std::array<Tensor, 3>& outputs) const {

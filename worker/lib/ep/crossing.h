@@ -34,6 +34,8 @@ class Crossing {
 
   // For a caller that runs it in a kernel of its own, before the first hop.
   kernels::StampLanes TakeFirstStamp();
+  // Adds messages for any peers to the first hop.
+  void TakeAlong(const Messages& messages) { along_ = messages; }
   // Does nothing if this rank has no such hop.
   Status Cross(Hop hop);
 
@@ -64,6 +66,7 @@ class Crossing {
   Buffer messages_;
   kernels::Wire sent_ = {};
   kernels::Wire received_ = {};
+  Messages along_;
   bool is_stamped_ = false;
   bool has_crossed_ = false;
   kernels::CheckLanes unchecked_ = {};  // The latest hop's messages.

@@ -10,11 +10,12 @@ class RowEngine {
  public:
   virtual ~RowEngine() = default;
 
+  // Here and in Replay, `beside` travels at the same time as the rows. Only loans give any.
   virtual Result<Dispatched> Dispatch(const Operation& op, Routing routing, const void* tokens,
-                                      const float* weights) = 0;
+                                      const float* weights, const Messages& beside) = 0;
   // Leaves Dispatched::plan unset.
   virtual Result<Dispatched> Replay(const Operation& op, const PlanState& plan, const void* tokens,
-                                    const float* weights) = 0;
+                                    const float* weights, const Messages& beside) = 0;
   // `weights` may be null.
   virtual Result<Tensor> Combine(const Operation& op, const PlanState& plan, const void* rows,
                                  const float* weights) = 0;

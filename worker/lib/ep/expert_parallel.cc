@@ -57,6 +57,8 @@ int ExpertParallel::num_local_experts() const {
   return state_->layer.placement().experts_per_rank();
 }
 
+int ExpertParallel::spare_experts() const { return state_->layer.options().spare_experts; }
+
 Transport ExpertParallel::transport() const { return state_->layer.transport(); }
 
 int ExpertParallel::first_local_expert() const {
@@ -64,18 +66,21 @@ int ExpertParallel::first_local_expert() const {
 }
 
 Result<Dispatched> ExpertParallel::Dispatch(TensorView tokens, TensorView expert_ids,
-                                            TensorView weights, const CallOptions& call) const {
-  return state_->Run(call, &Layer::Dispatch, tokens, expert_ids, weights);
+                                            TensorView weights, const CallOptions& call,
+                                            const ExpertWeights& lend) const {
+  return state_->Run(call, &Layer::Dispatch, tokens, expert_ids, weights, lend);
 }
 
 Result<Dispatched> ExpertParallel::Dispatch(TensorView tokens, const Plan& plan, TensorView weights,
-                                            const CallOptions& call) const {
-  return state_->Run(call, &Layer::Replay, tokens, plan.state(), weights);
+                                            const CallOptions& call,
+                                            const ExpertWeights& lend) const {
+  return state_->Run(call, &Layer::Replay, tokens, plan.state(), weights, lend);
 }
 
 Status ExpertParallel::RefuseDispatch(const std::string& problem, const CallOptions& call) const {
   return state_
-      ->Run(call, &Layer::Route, TensorView(), TensorView(), TensorView(), InvalidArgument(problem))
+      ->Run(call, &Layer::Route, TensorView(), TensorView(), TensorView(), ExpertWeights(),
+            InvalidArgument(problem))
       .status();
 }
 
@@ -98,16 +103,27 @@ Result<CombineGradients> ExpertParallel::CombineBackward(TensorView gradients, T
   return state_->Run(call, &Layer::CombineBackward, gradients, rows, plan.state(), weights);
 }
 
+Result<std::vector<Tensor>> ExpertParallel::Borrow(const ExpertWeights& own, const Plan& plan,
+                                                   const CallOptions& call) const {
+  return state_->Run(call, &Layer::Borrow, own, plan.state());
+}
+
+Result<std::vector<Tensor>> ExpertParallel::BorrowBackward(const ExpertWeights& gradients,
+                                                           const Plan& plan,
+                                                           const CallOptions& call) const {
+  return state_->Run(call, &Layer::BorrowBackward, gradients, plan.state());
+}
+
 Pending<Dispatched> ExpertParallel::StartDispatch(TensorView tokens, TensorView expert_ids,
-                                                  TensorView weights,
-                                                  const CallOptions& call) const {
-  return state_->Start(call, &Layer::Dispatch, tokens, expert_ids, weights);
+                                                  TensorView weights, const CallOptions& call,
+                                                  const ExpertWeights& lend) const {
+  return state_->Start(call, &Layer::Dispatch, tokens, expert_ids, weights, lend);
 }
 
 Pending<Dispatched> ExpertParallel::StartDispatch(TensorView tokens, const Plan& plan,
-                                                  TensorView weights,
-                                                  const CallOptions& call) const {
-  return state_->Start(call, &Layer::Replay, tokens, plan.state(), weights);
+                                                  TensorView weights, const CallOptions& call,
+                                                  const ExpertWeights& lend) const {
+  return state_->Start(call, &Layer::Replay, tokens, plan.state(), weights, lend);
 }
 
 Pending<Tensor> ExpertParallel::StartCombine(TensorView rows, const Plan& plan,
@@ -128,6 +144,17 @@ Pending<CombineGradients> ExpertParallel::StartCombineBackward(TensorView gradie
                                                                std::optional<TensorView> weights,
                                                                const CallOptions& call) const {
   return state_->Start(call, &Layer::CombineBackward, gradients, rows, plan.state(), weights);
+}
+
+Pending<std::vector<Tensor>> ExpertParallel::StartBorrow(const ExpertWeights& own, const Plan& plan,
+                                                         const CallOptions& call) const {
+  return state_->Start(call, &Layer::Borrow, own, plan.state());
+}
+
+Pending<std::vector<Tensor>> ExpertParallel::StartBorrowBackward(const ExpertWeights& gradients,
+                                                                 const Plan& plan,
+                                                                 const CallOptions& call) const {
+  return state_->Start(call, &Layer::BorrowBackward, gradients, plan.state());
 }
 
 }  // namespace muster

@@ -38,6 +38,14 @@ size_t DispatchedRowBytes(const PlanState& plan) {
   return plan.hidden + kernels::ScalesPerRow(plan.hidden) * sizeof(float);
 }
 
+Result<std::vector<Tensor>> Carry(const Operation& op, Region& region,
+                                  Result<WeightExchange> exchange) {
+  MUSTER_RETURN_IF_ERROR(exchange.status());
+  region.SetBytes(exchange->bytes_sent());
+  MUSTER_RETURN_IF_ERROR(op.Exchange(exchange->messages().sends, exchange->messages().receives));
+  return exchange->Close();
+}
+
 // On a GPU, a static layer's peer memory has to be sized before its first call.
 Result<GroupTransport> ChooseTransport(const Operation& op, const ExpertParallelOptions& options) {
   const bool cannot_map = options.engine == Engine::kNcclEp ||
@@ -72,14 +80,16 @@ Result<Layer> Layer::Create(const Operation& op, const ExpertParallelOptions& op
 }
 
 Result<Dispatched> Layer::Dispatch(const Operation& op, const TensorView& tokens,
-                                   const TensorView& expert_ids, const TensorView& weights) {
-  return Route(op, tokens, expert_ids, weights,
-               CheckArguments(options_, op.spec().size(), tokens, expert_ids, weights));
+                                   const TensorView& expert_ids, const TensorView& weights,
+                                   const ExpertWeights& lend) {
+  Status problem = CheckArguments(options_, op.spec().size(), tokens, expert_ids, weights);
+  if (problem.ok()) problem = CheckOwnWeights("lend", lend, placement().experts_per_rank());
+  return Route(op, tokens, expert_ids, weights, lend, problem);
 }
 
 Result<Dispatched> Layer::Route(const Operation& op, const TensorView& tokens,
                                 const TensorView& expert_ids, const TensorView& weights,
-                                const Status& problem) {
+                                const ExpertWeights& lend, const Status& problem) {
   MUSTER_RETURN_IF_ERROR(CheckMayWait(op));
   Call call = CallOf(Call::Kind::kDispatch);
   if (IsStatic(options_)) {
@@ -89,30 +99,49 @@ Result<Dispatched> Layer::Route(const Operation& op, const TensorView& tokens,
   }
   const uint64_t place = op.Enter(call);
   Region region = op.Begin(Op::kEpDispatch, 0, label_);
-  MUSTER_ASSIGN_OR_RETURN(Routing routing, counts_.Run(op, tokens, expert_ids, problem));
+  MUSTER_ASSIGN_OR_RETURN(Routing routing,
+                          counts_.Run(op, tokens, expert_ids, ShapesOf(lend), problem));
   routing.plan.maker = identity_;
   routing.plan.place = place;
-  region.SetBytes(BytesOf(routing.plan.sent.num_moved, DispatchedRowBytes(routing.plan)));
-  Result<Dispatched> dispatched = op.AbortIfFailed(engine_->Dispatch(
-      op, std::move(routing), tokens.data, static_cast<const float*>(weights.data)));
+  Result<Dispatched> dispatched =
+      op.AbortIfFailed(DispatchAndLend(op, region, routing.plan, lend, [&](const Messages& beside) {
+        return engine_->Dispatch(op, std::move(routing), tokens.data,
+                                 static_cast<const float*>(weights.data), beside);
+      }));
   if (dispatched.ok()) dispatched->plan = Plan(KeepForLaterCalls(op, dispatched->plan.state()));
   return dispatched;
 }
 
 Result<Dispatched> Layer::Replay(const Operation& op, const TensorView& tokens,
-                                 const PlanPointer& plan, const TensorView& weights) {
+                                 const PlanPointer& plan, const TensorView& weights,
+                                 const ExpertWeights& lend) {
   MUSTER_RETURN_IF_ERROR(CheckPlan(plan));
   const KeptMemoryUse use(op, plan);
   if (options_.engine == Engine::kNcclEp) MUSTER_RETURN_IF_ERROR(CheckMayWait(op));
   MUSTER_RETURN_IF_ERROR(CheckTokens("tokens", tokens, *plan));
   MUSTER_RETURN_IF_ERROR(
       CheckMatchesPlan("weights", weights, {nullptr, DType::kFloat32, tokens.rows, plan->top_k}));
-  op.Enter(CallOf(Call::Kind::kDispatch, plan->place));
-  const Region region =
+  MUSTER_RETURN_IF_ERROR(CheckOwnWeights("lend", lend, plan->lending.share));
+  op.Enter(CallOf(Call::Kind::kDispatch, plan->place, lend));
+  Region region =
       op.Begin(Op::kEpDispatch, BytesOf(plan->sent.num_moved, DispatchedRowBytes(*plan)), label_);
-  Result<Dispatched> dispatched = op.AbortIfFailed(
-      engine_->Replay(op, *plan, tokens.data, static_cast<const float*>(weights.data)));
+  Result<Dispatched> dispatched =
+      op.AbortIfFailed(DispatchAndLend(op, region, *plan, lend, [&](const Messages& beside) {
+        return engine_->Replay(op, *plan, tokens.data, static_cast<const float*>(weights.data),
+                               beside);
+      }));
   if (dispatched.ok()) dispatched->plan = Plan(plan);
+  return dispatched;
+}
+
+template <typename Send>
+Result<Dispatched> Layer::DispatchAndLend(const Operation& op, Region& region,
+                                          const PlanState& plan, const ExpertWeights& lend,
+                                          Send send) const {
+  MUSTER_ASSIGN_OR_RETURN(WeightExchange exchange, WeightExchange::Out(op, plan.lending, lend));
+  region.SetBytes(BytesOf(plan.sent.num_moved, DispatchedRowBytes(plan)) + exchange.bytes_sent());
+  MUSTER_ASSIGN_OR_RETURN(Dispatched dispatched, send(exchange.messages()));
+  MUSTER_ASSIGN_OR_RETURN(dispatched.borrowed, exchange.Close());
   return dispatched;
 }
 
@@ -155,6 +184,26 @@ Result<CombineGradients> Layer::CombineBackward(const Operation& op, const Tenso
   const Region region =
       op.Begin(Op::kEpCombineBackward, BytesOf(plan->sent.num_moved, plan->row_bytes()), label_);
   return op.AbortIfFailed(engine_->CombineBackward(op, *plan, gradients.data, rows.data, factors));
+}
+
+Result<std::vector<Tensor>> Layer::Borrow(const Operation& op, const ExpertWeights& own,
+                                          const PlanPointer& plan) {
+  MUSTER_RETURN_IF_ERROR(CheckPlan(plan));
+  MUSTER_RETURN_IF_ERROR(CheckOwnWeights("own", own, plan->lending.share));
+  op.Enter(CallOf(Call::Kind::kBorrow, plan->place, own));
+  Region region = op.Begin(Op::kEpBorrow, 0, label_);
+  return op.AbortIfFailed(Carry(op, region, WeightExchange::Out(op, plan->lending, own)));
+}
+
+Result<std::vector<Tensor>> Layer::BorrowBackward(const Operation& op,
+                                                  const ExpertWeights& gradients,
+                                                  const PlanPointer& plan) {
+  MUSTER_RETURN_IF_ERROR(CheckPlan(plan));
+  const KeptMemoryUse use(op, plan);
+  MUSTER_RETURN_IF_ERROR(CheckLentGradients(gradients, plan->lending, op.spec().rank));
+  op.Enter(CallOf(Call::Kind::kBorrowBackward, plan->place, gradients));
+  Region region = op.Begin(Op::kEpBorrowBackward, 0, label_);
+  return op.AbortIfFailed(Carry(op, region, WeightExchange::Home(op, plan->lending, gradients)));
 }
 
 Status Layer::CheckPlan(const PlanPointer& plan) const {

@@ -89,6 +89,10 @@ class Mover {
                                     crossing.sent().Part(layout.weights_at),
                                     crossing.sent().Part(layout.destinations_at)};
     if (IsOwn(set)) {
+      if (!plan.lending.loans.empty()) {
+        MUSTER_RETURN_IF_ERROR(op.ForEach(
+            plan.sent.num_moved, kernels::EmptyRecords{linker.ends, op.spec().size(), plan.top_k}));
+      }
       const kernels::LinkOwnTokens link = {linker, routing.slots, weights,
                                            crossing.TakeFirstStamp()};
       return op.ForEach(std::max<int64_t>(set.num_tokens, link.stamp.num_peers), link);
@@ -133,16 +137,16 @@ class MusterEngine final : public RowEngine {
   explicit MusterEngine(GroupTransport transport) : transport_(std::move(transport)) {}
 
   Result<Dispatched> Dispatch(const Operation& op, Routing routing, const void* tokens,
-                              const float* weights) override {
+                              const float* weights, const Messages& beside) override {
     const auto plan = std::make_shared<PlanState>(std::move(routing.plan));
-    MUSTER_ASSIGN_OR_RETURN(Dispatched out, Send(op, *plan, &routing, tokens, weights));
+    MUSTER_ASSIGN_OR_RETURN(Dispatched out, Send(op, *plan, &routing, tokens, weights, beside));
     out.plan = Plan(plan);
     return out;
   }
 
   Result<Dispatched> Replay(const Operation& op, const PlanState& plan, const void* tokens,
-                            const float* weights) override {
-    return Send(op, plan, nullptr, tokens, weights);
+                            const float* weights, const Messages& beside) override {
+    return Send(op, plan, nullptr, tokens, weights, beside);
   }
 
   Result<Tensor> Combine(const Operation& op, const PlanState& plan, const void* rows,
@@ -198,13 +202,14 @@ class MusterEngine final : public RowEngine {
 
   // `routing` is null once the plan has its links.
   Result<Dispatched> Send(const Operation& op, const PlanState& plan, const Routing* routing,
-                          const void* tokens, const float* weights) const {
+                          const void* tokens, const float* weights, const Messages& beside) const {
     MUSTER_ASSIGN_OR_RETURN(Dispatched out, NewDispatched(op, plan));
     const RecordLayout layout =
         RecordLayout::For(plan.fp8 ? plan.hidden : plan.row_bytes(), plan.fp8 ? out.scales.cols : 0,
                           plan.top_k, routing != nullptr ? plan.top_k : 0);
     MUSTER_ASSIGN_OR_RETURN(Mover mover,
                             Mover::Open(op, transport_, plan, Direction::kToExperts, layout));
+    mover.crossing.TakeAlong(beside);
     MUSTER_RETURN_IF_ERROR(mover.ToExperts([&](const LinkSet& set) -> Status {
       MUSTER_RETURN_IF_ERROR(routing != nullptr ? mover.Link(set, *routing, weights, out)
                                                 : mover.ScatterWeights(set, weights, out));

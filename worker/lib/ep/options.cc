@@ -38,6 +38,29 @@ Status CheckMode(const ExpertParallelOptions& options, int group_size) {
   return {};
 }
 
+Status CheckSpares(const ExpertParallelOptions& options, int group_size) {
+  const int most = kMaxExperts / group_size;
+  if (options.spare_experts < 0 || options.spare_experts > most) {
+    return InvalidArgument("spare_experts is ", options.spare_experts, " but must be from 0 to ",
+                           most);
+  }
+  const auto [inside, between] = options.loan_cost.value_or(LoanCost());
+  if (inside < 0 || between < inside || between > kMaxLinks) {
+    return InvalidArgument("loan_cost is ", inside, " inside a host and ", between,
+                           " between hosts, but must be from 0 to ", kMaxLinks,
+                           ", and no less between hosts");
+  }
+  if (options.spare_experts == 0) return {};
+  if (options.engine == Engine::kNcclEp) {
+    return InvalidArgument("engine nccl_ep does not support spare_experts");
+  }
+  if (IsStatic(options)) {
+    return InvalidArgument("static mode does not support spare_experts, because the host plans ",
+                           "the loans from the counts; leave out max_tokens and capacity");
+  }
+  return {};
+}
+
 // What one rank tells the others.
 struct Statement {
   FixedText<256> settings;
@@ -54,6 +77,10 @@ std::string Describe(const ExpertParallelOptions& options) {
   text += options.capacity != 0 ? StrCat(", capacity ", options.capacity) : ", eager mode";
   if (options.pair_capacity != 0) text += StrCat(", pair_capacity ", options.pair_capacity);
   if (options.overflow == Overflow::kDrop) text += ", overflow drop";
+  if (options.spare_experts != 0) text += StrCat(", spare_experts ", options.spare_experts);
+  if (const auto& cost = options.loan_cost) {
+    text += StrCat(", loan_cost ", cost->inside_host, " and ", cost->between_hosts);
+  }
   if (options.fp8) text += ", FP8";
   if (options.engine == Engine::kNcclEp) text += ", engine nccl_ep";
   if (options.transport != Transport::kAuto) {
@@ -89,6 +116,7 @@ Status CheckOptions(const ExpertParallelOptions& options, const GroupSpec& spec)
   if (options.overlap_sms < 0) {
     return InvalidArgument("overlap_sms is ", options.overlap_sms, " but must be 0 or more");
   }
+  MUSTER_RETURN_IF_ERROR(CheckSpares(options, group_size));
   return CheckMode(options, group_size);
 }
 

@@ -2,19 +2,23 @@
 
 namespace muster {
 
-int64_t Plan::num_tokens() const { return state_ != nullptr ? state_->num_tokens : 0; }
-int64_t Plan::num_rows() const { return state_ != nullptr ? state_->num_rows : 0; }
+namespace {
 
-const std::vector<int64_t>& Plan::rows_per_expert() const {
-  static const std::vector<int64_t> kNone;
-  return state_ != nullptr ? state_->rows_per_expert : kNone;
+const internal::PlanState& StateOf(const Plan& plan) {
+  static const internal::PlanState kEmpty;
+  return plan.state() != nullptr ? *plan.state() : kEmpty;
 }
 
-Tensor Plan::device_rows_per_expert() const {
-  return state_ != nullptr ? state_->device_rows_per_expert : Tensor();
-}
+}  // namespace
 
-Tensor Plan::num_dropped() const { return state_ != nullptr ? state_->num_dropped : Tensor(); }
+int64_t Plan::num_tokens() const { return StateOf(*this).num_tokens; }
+int64_t Plan::num_rows() const { return StateOf(*this).num_rows; }
+const std::vector<int64_t>& Plan::rows_per_expert() const { return StateOf(*this).rows_per_expert; }
+Tensor Plan::device_rows_per_expert() const { return StateOf(*this).device_rows_per_expert; }
+Tensor Plan::num_dropped() const { return StateOf(*this).num_dropped; }
+const std::vector<int64_t>& Plan::experts() const { return StateOf(*this).experts; }
+int64_t Plan::num_loans() const { return std::ssize(StateOf(*this).lending.loans); }
+const std::vector<int64_t>& Plan::lent() const { return StateOf(*this).lent; }
 
 namespace internal {
 namespace {
@@ -33,8 +37,8 @@ Status ZeroEmptyRows(const Operation& op, const PlanState& plan, const Tensor& r
                                   {bytes_of(rows), bytes_of(scales), bytes_of(weights)}},
                                  op.limited());
   };
-  MUSTER_RETURN_IF_ERROR(zero(0, plan.num_local_experts(), plan.max_padding));
-  return zero(plan.num_local_experts(), 1, plan.max_unused);
+  MUSTER_RETURN_IF_ERROR(zero(0, plan.num_blocks(), plan.max_padding));
+  return zero(plan.num_blocks(), 1, plan.max_unused);
 }
 
 }  // namespace

@@ -4,9 +4,33 @@
 
 #include <muster/expert_parallel.h>
 
+#include "common/lending.h"
 #include "worker/lib/session/operation.h"
 
 namespace muster::internal {
+
+// Both sides of one exchange.
+struct Messages {
+  std::vector<Transfer> sends;
+  std::vector<Transfer> receives;
+};
+
+// Which experts one dispatch has lent, in the whole group.
+struct Lending {
+  std::span<const Loan> MadeBy(int32_t owner) const {
+    return std::ranges::equal_range(loans, owner, {},
+                                    [this](const Loan& loan) { return loan.expert / share; });
+  }
+
+  int32_t share = 0;  // The experts that each rank owns.
+  int32_t spare_experts = 0;
+  std::vector<Loan> loans;
+
+  Buffer memory;  // If there are loans.
+  // [share, most_borrowers]: for each of this rank's experts, its places among the rank's loans.
+  const kernels::Link* returns = nullptr;
+  int32_t most_borrowers = 0;
+};
 
 // The routing of one dispatch. An engine may derive its own kind from it.
 struct PlanState {
@@ -18,7 +42,10 @@ struct PlanState {
   };
 
   int64_t row_bytes() const { return hidden * static_cast<int64_t>(SizeOf(dtype)); }
-  int32_t num_local_experts() const { return static_cast<int32_t>(device_rows_per_expert.rows); }
+  // Those that it routes to. Unless something is lent, the spare slots are not among them.
+  int32_t num_blocks() const {
+    return lending.share + (lending.loans.empty() ? 0 : lending.spare_experts);
+  }
 
   std::shared_ptr<const void> maker;  // Identifies the layer.
   uint64_t place = 0;                 // Of its dispatch, among the group's calls.
@@ -31,10 +58,13 @@ struct PlanState {
   int64_t num_rows = 0;
   std::vector<int64_t> rows_per_expert;  // In eager mode.
   Tensor device_rows_per_expert;
+  std::vector<int64_t> experts;
+  std::vector<int64_t> lent;
+  Lending lending;
   Tensor num_dropped;  // In static mode: a kernels::Dropped.
 
   Buffer memory;                            // Of all that the pointers here lead to.
-  kernels::RowRange* empty_rows = nullptr;  // Each local expert's padding, then the unused rows.
+  kernels::RowRange* empty_rows = nullptr;  // Each block's padding, then the unused rows.
   int64_t max_padding = 0;                  // The most rows that each of those can be.
   int64_t max_unused = 0;
 
@@ -51,8 +81,9 @@ struct PlanState {
 // What the count exchange hands to an engine.
 struct Routing {
   PlanState plan;
-  kernels::SlotRows slots;  // Points into `scratch`.
+  kernels::SlotRows slots;  // Points into the next two.
   Buffer scratch;
+  Array<int32_t> blocks;  // What stands for the ids, if there are loans.
 };
 
 inline std::array<Tensor, 3> OutputsOf(const Tensor& tokens) { return {tokens}; }

@@ -28,10 +28,14 @@ class Arena {
 
   Result<Buffer> Allocate(const Operation& op) const {
     MUSTER_ASSIGN_OR_RETURN(Buffer memory, op.NewBuffer(bytes_));
-    for (const auto& [pointer, set, offset] : arrays_) {
-      set(pointer, static_cast<char*>(memory.get()) + offset);
-    }
+    Assign(memory.get());
     return memory;
+  }
+  // Sets the arrays as Allocate does, in memory that the caller has.
+  void Assign(void* memory) const {
+    for (const auto& [pointer, set, offset] : arrays_) {
+      set(pointer, static_cast<char*>(memory) + offset);
+    }
   }
 
  private:

@@ -1,5 +1,7 @@
 #include "worker/lib/session/call.h"
 
+#include <cstring>
+
 #include "common/mix.h"
 #include "common/ops.h"
 
@@ -16,6 +18,7 @@ std::string DescribeLayerCall(Op op, const Call& call) {
   if (!call.name.view().empty()) text += StrCat(" (", call.name.view(), ")");
   if (call.origin != 0) text += StrCat(" on the plan of call ", call.origin);
   if (call.shape.hidden != 0) text += " for " + DescribeShape(call.shape);
+  if (call.lent.digest != 0) text += " with " + DescribeWeights(call.lent);
   return text;
 }
 
@@ -33,6 +36,10 @@ std::string DescribeCall(const Call& call) {
       return DescribeLayerCall(Op::kEpDispatchBackward, call);
     case Call::Kind::kCombineBackward:
       return DescribeLayerCall(Op::kEpCombineBackward, call);
+    case Call::Kind::kBorrow:
+      return DescribeLayerCall(Op::kEpBorrow, call);
+    case Call::Kind::kBorrowBackward:
+      return DescribeLayerCall(Op::kEpBorrowBackward, call);
     case Call::Kind::kLoss:
       return StrCat(NameOf(Op::kLossAggregate), reduction);
     case Call::Kind::kNewAccumulator:
@@ -52,13 +59,18 @@ std::string DescribeShape(const TokenShape& shape) {
                 shape.top_k);
 }
 
+std::string DescribeWeights(const kernels::WeightShapes& shapes) {
+  const std::string_view text(shapes.text, strnlen(shapes.text, sizeof(shapes.text)));
+  return shapes.digest == 0 ? "no weights" : StrCat("weights of ", text, " for each expert");
+}
+
 uint64_t CallRecord::Digest() const {
   uint64_t digest = 0;
   const auto add = [&](auto... fields) {
     ((digest = Mix(digest, static_cast<uint64_t>(fields))), ...);
   };
   add(place, outcome, call.kind, call.layer, call.origin, call.shape.hidden, call.shape.top_k,
-      call.shape.dtype, call.grad_reduction, call.count);
+      call.shape.dtype, call.grad_reduction, call.count, call.lent.digest);
   return std::max<uint64_t>(digest, 1);
 }
 

@@ -8,11 +8,14 @@
 #include <muster/loss.h>
 
 #include "common/deadline.h"
+#include "kernels/dispatch/counts.h"
 #include "worker/ipc/page.h"
 
 namespace muster::internal {
 
 std::string DescribeShape(const TokenShape& shape);
+// "weights of 4096 bf16, 16 fp32 for each expert".
+std::string DescribeWeights(const kernels::WeightShapes& shapes);
 
 // All that the members must agree on, but for the call's place among the group's.
 struct Call {
@@ -22,6 +25,8 @@ struct Call {
     kCombine,
     kDispatchBackward,
     kCombineBackward,
+    kBorrow,
+    kBorrowBackward,
     kLoss,
     kNewAccumulator,
     kAccumulatedLoss,
@@ -35,6 +40,7 @@ struct Call {
   TokenShape shape;     // Of a static dispatch, which sizes its messages before it hears of others.
   GradReduction grad_reduction = {};
   int64_t count = 0;  // Of an all-reduce.
+  kernels::WeightShapes lent = {};
 };
 
 // What one member has done at one place.

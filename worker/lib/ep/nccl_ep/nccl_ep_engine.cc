@@ -59,7 +59,7 @@ class NcclEpEngine final : public RowEngine {
   explicit NcclEpEngine(std::shared_ptr<EpGroup> group) : group_(std::move(group)) {}
 
   Result<Dispatched> Dispatch(const Operation& op, Routing routing, const void* tokens,
-                              const float* weights) override {
+                              const float* weights, const Messages& beside) override {
     const auto plan = std::make_shared<HandlePlan>(HandlePlan{std::move(routing.plan)});
     MUSTER_ASSIGN_OR_RETURN(const Tensor ids,
                             op.NewTensor(DType::kInt64, plan->num_tokens, plan->top_k));
@@ -67,17 +67,16 @@ class NcclEpEngine final : public RowEngine {
         op.ForEach(ids.size(), kernels::KeepRoutedIds{routing.slots, ids.data<int64_t>()}));
     MUSTER_ASSIGN_OR_RETURN(plan->handle, group_->Route(op, ids));
     MUSTER_ASSIGN_OR_RETURN(plan->row_links, op.NewArray<Link>(plan->num_rows));
-    MUSTER_RETURN_IF_ERROR(
-        op.ForEach(plan->num_rows,
-                   kernels::LinkRowsToThemselves{plan->empty_rows, plan->num_local_experts() + 1,
-                                                 plan->row_links.get()}));
-    MUSTER_ASSIGN_OR_RETURN(Dispatched out, Replay(op, *plan, tokens, weights));
+    MUSTER_RETURN_IF_ERROR(op.ForEach(
+        plan->num_rows, kernels::LinkRowsToThemselves{plan->empty_rows, plan->num_blocks() + 1,
+                                                      plan->row_links.get()}));
+    MUSTER_ASSIGN_OR_RETURN(Dispatched out, Replay(op, *plan, tokens, weights, beside));
     out.plan = Plan(plan);
     return out;
   }
 
   Result<Dispatched> Replay(const Operation& op, const PlanState& state, const void* tokens,
-                            const float* weights) override {
+                            const float* weights, const Messages& /*beside*/) override {
     const HandlePlan& plan = AsHandlePlan(state);
     MUSTER_ASSIGN_OR_RETURN(Dispatched out, NewDispatched(op, plan));
     MUSTER_ASSIGN_OR_RETURN(const Tensor slots,
@@ -181,9 +180,9 @@ Status WarmUp(const Operation& op, const TokenShape& shape, CountExchange& count
               RowEngine& engine) {
   MUSTER_ASSIGN_OR_RETURN(Routing routing,
                           counts.Run(op, {nullptr, shape.dtype, 0, shape.hidden},
-                                     {nullptr, DType::kInt64, 0, shape.top_k}, {}));
+                                     {nullptr, DType::kInt64, 0, shape.top_k}, {}, {}));
   MUSTER_ASSIGN_OR_RETURN(const Dispatched sent,
-                          engine.Dispatch(op, std::move(routing), nullptr, nullptr));
+                          engine.Dispatch(op, std::move(routing), nullptr, nullptr, {}));
   const PlanState& plan = *sent.plan.state();
   MUSTER_RETURN_IF_ERROR(engine.Combine(op, plan, nullptr, nullptr).status());
   MUSTER_RETURN_IF_ERROR(engine.CombineBackward(op, plan, nullptr, nullptr, nullptr).status());
