@@ -1,8 +1,10 @@
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
@@ -16,12 +18,18 @@ namespace muster::python {
 namespace {
 
 using MaybeInput = std::optional<Input>;
+using Inputs = std::vector<Input>;
 using Route = std::variant<Plan, Input>;  // A plan to replay, or expert ids.
 
 nb::object ToPython(const Tensor& tensor) { return StorageOf(tensor); }
+nb::object ToPython(const std::vector<Tensor>& tensors) {
+  nb::list storages;
+  for (const Tensor& tensor : tensors) storages.append(StorageOf(tensor));
+  return storages;
+}
 nb::object ToPython(const Dispatched& sent) {
   return nb::make_tuple(StorageOf(sent.rows), StorageOf(sent.weights), StorageOf(sent.scales),
-                        sent.plan);
+                        ToPython(sent.borrowed), sent.plan);
 }
 
 nb::object ToPython(const DispatchGradients& gradients) {
@@ -29,6 +37,12 @@ nb::object ToPython(const DispatchGradients& gradients) {
 }
 nb::object ToPython(const CombineGradients& gradients) {
   return nb::make_tuple(StorageOf(gradients.rows), StorageOf(gradients.weights));
+}
+
+ExpertWeights ViewsOf(const Inputs& inputs) {
+  ExpertWeights views(inputs.size());
+  std::ranges::transform(inputs, views.begin(), [](const Input& each) { return ViewOf(each); });
+  return views;
 }
 
 // A started call, with all that it goes on using.
@@ -71,7 +85,8 @@ ExpertParallel NewExperts(const Group& group, int num_experts, int alignment, st
                           int64_t max_tokens, int64_t capacity, bool drop, bool fp8, bool nccl_ep,
                           const std::optional<std::tuple<Input, int64_t, int>>& shape,
                           bool handles_etp, int64_t pair_capacity, const std::string& transport,
-                          int overlap_sms, Call& call) {
+                          int overlap_sms, int spare_experts,
+                          const std::optional<std::pair<int64_t, int64_t>>& loan_cost, Call& call) {
   ExpertParallelOptions options = {num_experts,
                                    alignment,
                                    std::move(name),
@@ -90,6 +105,8 @@ ExpertParallel NewExperts(const Group& group, int num_experts, int alignment, st
     if (transport == NameOf(kind)) options.transport = kind;
   }
   options.overlap_sms = overlap_sms;
+  options.spare_experts = spare_experts;
+  if (loan_cost) options.loan_cost = {loan_cost->first, loan_cost->second};
   call.NoteMade();
   return WithoutGil([&] { return ExpertParallel::Create(group, options); });
 }
@@ -106,19 +123,40 @@ auto WithRoute(const Input& tokens, const Route& route, const Input& weights, Wo
 }
 
 nb::object Dispatch(const ExpertParallel& experts, const Input& tokens, const Route& route,
-                    const Input& weights, Call& call) {
+                    const Input& weights, const Inputs& lend, Call& call) {
+  const ExpertWeights own = ViewsOf(lend);
   return ToPython(WithRoute(tokens, route, weights, [&](const auto&... arguments) {
-    return experts.Dispatch(arguments..., call.options());
+    return experts.Dispatch(arguments..., call.options(), own);
   }));
 }
 
 Started<Dispatched> StartDispatch(const ExpertParallel& experts, const Input& tokens,
-                                  const Route& route, const Input& weights, Call& call) {
-  const Input* ids = std::get_if<Input>(&route);
-  const auto start = [&](const auto&... arguments) {
-    return Result(experts.StartDispatch(arguments..., call.options()));
+                                  const Route& route, const Input& weights, Inputs lend,
+                                  Call& call) {
+  const auto start = [&, own = ViewsOf(lend)](const auto&... arguments) {
+    return Result(experts.StartDispatch(arguments..., call.options(), own));
   };
-  return {WithRoute(tokens, route, weights, start), call, {tokens, weights, ids ? *ids : Input()}};
+  const Input* ids = std::get_if<Input>(&route);
+  lend.insert(lend.end(), {tokens, weights, ids ? *ids : Input()});
+  return {WithRoute(tokens, route, weights, start), call, std::move(lend)};
+}
+
+// A borrow and its backward pass have the same form.
+template <auto kMethod>
+nb::object MoveWeights(const ExpertParallel& experts, const Inputs& weights, const Plan& plan,
+                       Call& call) {
+  return ToPython(WithoutGil(
+      [&, views = ViewsOf(weights)] { return (experts.*kMethod)(views, plan, call.options()); }));
+}
+
+template <auto kMethod>
+Started<std::vector<Tensor>> StartMovingWeights(const ExpertParallel& experts,
+                                                const Inputs& weights, const Plan& plan,
+                                                Call& call) {
+  const auto start = [&, views = ViewsOf(weights)] {
+    return Result((experts.*kMethod)(views, plan, call.options()));
+  };
+  return {WithoutGil(start), call, weights};
 }
 
 nb::object Combine(const ExpertParallel& experts, const Input& rows, const Plan& plan,
@@ -187,17 +225,22 @@ void BindExperts(nb::module_& module) {
       .def_prop_ro("rows_per_expert", &Plan::rows_per_expert)
       .def_prop_ro("device_rows_per_expert",
                    [](const Plan& plan) { return StorageOf(plan.device_rows_per_expert()); })
+      .def_prop_ro("experts", &Plan::experts)
+      .def_prop_ro("lent", &Plan::lent)
+      .def_prop_ro("num_loans", &Plan::num_loans)
       .def_prop_ro("num_dropped", [](const Plan& plan) { return StorageOf(plan.num_dropped()); });
 
   BindStarted<Dispatched>(module, "StartedDispatch");
   BindStarted<Tensor>(module, "StartedCombine");
   BindStarted<DispatchGradients>(module, "StartedDispatchBackward");
   BindStarted<CombineGradients>(module, "StartedCombineBackward");
+  BindStarted<std::vector<Tensor>>(module, "StartedBorrow");
 
   nb::class_<ExpertParallel>(module, "ExpertParallel")
       .def(nb::new_(&NewExperts))
       .def_prop_ro("num_local_experts", &ExpertParallel::num_local_experts)
       .def_prop_ro("first_local_expert", &ExpertParallel::first_local_expert)
+      .def_prop_ro("spare_experts", &ExpertParallel::spare_experts)
       .def_prop_ro(
           "transport",
           [](const ExpertParallel& experts) { return std::string(NameOf(experts.transport())); })
@@ -212,7 +255,11 @@ void BindExperts(nb::module_& module) {
       .def("dispatch_backward", DispatchBackward)
       .def("start_dispatch_backward", StartDispatchBackward)
       .def("combine_backward", CombineBackward)
-      .def("start_combine_backward", StartCombineBackward);
+      .def("start_combine_backward", StartCombineBackward)
+      .def("borrow", MoveWeights<&ExpertParallel::Borrow>)
+      .def("start_borrow", StartMovingWeights<&ExpertParallel::StartBorrow>)
+      .def("borrow_backward", MoveWeights<&ExpertParallel::BorrowBackward>)
+      .def("start_borrow_backward", StartMovingWeights<&ExpertParallel::StartBorrowBackward>);
 }
 
 }  // namespace muster::python

@@ -10,7 +10,8 @@ from muster._stores import TorchStore
 _State = TypeVar("_State")
 _Input: TypeAlias = object  # The DLPack capsule of a contiguous tensor on the group's device.
 _Output: TypeAlias = UntypedStorage | None  # None has no elements.
-_Dispatched: TypeAlias = tuple[_Output, _Output, _Output, Plan]  # Rows, weights and scales.
+# Rows, their weights, their scales, and the borrowed weights.
+_Dispatched: TypeAlias = tuple[_Output, _Output, _Output, list[_Output], Plan]
 
 class Call:
     is_made: bool
@@ -83,6 +84,9 @@ class Plan:
     rows_per_expert: list[int]
     device_rows_per_expert: _Output
     num_dropped: _Output
+    experts: list[int]
+    num_loans: int
+    lent: list[int]
 
 class StartedDispatch:
     def wait(self) -> _Dispatched: ...
@@ -96,10 +100,14 @@ class StartedDispatchBackward:
 class StartedCombineBackward:
     def wait(self) -> tuple[_Output, _Output]: ...
 
+class StartedBorrow:
+    def wait(self) -> list[_Output]: ...
+
 class ExpertParallel:
     transport: str
     num_local_experts: int
     first_local_expert: int
+    spare_experts: int
     def __init__(
         self,
         group: Group,
@@ -116,14 +124,28 @@ class ExpertParallel:
         pair_capacity: int,
         transport: str,
         overlap_sms: int,
+        spare_experts: int,
+        loan_cost: tuple[int, int] | None,
         call: Call,
         /,
     ) -> None: ...
     def dispatch(
-        self, tokens: _Input, route: Plan | _Input, weights: _Input, call: Call, /
+        self,
+        tokens: _Input,
+        route: Plan | _Input,
+        weights: _Input,
+        lend: list[_Input],
+        call: Call,
+        /,
     ) -> _Dispatched: ...
     def start_dispatch(
-        self, tokens: _Input, route: Plan | _Input, weights: _Input, call: Call, /
+        self,
+        tokens: _Input,
+        route: Plan | _Input,
+        weights: _Input,
+        lend: list[_Input],
+        call: Call,
+        /,
     ) -> StartedDispatch: ...
     def refuse_dispatch(self, problem: str, call: Call, /) -> None: ...
     def combine(
@@ -156,6 +178,14 @@ class ExpertParallel:
         call: Call,
         /,
     ) -> StartedCombineBackward: ...
+    def borrow(self, own: list[_Input], plan: Plan, call: Call, /) -> list[_Output]: ...
+    def start_borrow(self, own: list[_Input], plan: Plan, call: Call, /) -> StartedBorrow: ...
+    def borrow_backward(
+        self, gradients: list[_Input], plan: Plan, call: Call, /
+    ) -> list[_Output]: ...
+    def start_borrow_backward(
+        self, gradients: list[_Input], plan: Plan, call: Call, /
+    ) -> StartedBorrow: ...
 
 class Loss:
     value: _Output

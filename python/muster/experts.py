@@ -4,7 +4,8 @@ T is this rank's number of tokens, H the hidden size, K the experts per token, a
 rows that this rank's experts receive. T and S differ between ranks, and either may be 0.
 """
 
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias, overload
 
 import torch
 from torch import Tensor
@@ -12,6 +13,14 @@ from torch import Tensor
 from muster import _core
 from muster._arguments import choice, integer, text
 from muster._autograd import Handover, attach_combine, attach_dispatch
+from muster._borrowing import (
+    Weights,
+    adopt_borrowed,
+    attach_borrow,
+    check_weights,
+    export_weights,
+    tie,
+)
 from muster._groups import GroupLike, resolve
 from muster._lending import Loan
 from muster._tensors import FLOATS, INTEGERS, check, export, export_optional, not_compiled
@@ -53,6 +62,8 @@ class ExpertParallel:
         pair_capacity: int | None = None,
         transport: Literal["auto", "peer", "network"] = "auto",
         overlap_sms: int = 32,
+        spare_experts: int = 0,
+        loan_cost: int | tuple[int, int] | None = None,
     ) -> None:
         """All but `name` and `overlap_sms` must be the same on every rank.
 
@@ -73,6 +84,10 @@ class ExpertParallel:
                 which way this rank has taken.
             overlap_sms: The most SMs that each of Muster's kernels takes in a started call, or 0
                 for all of them.
+            spare_experts: Slots on each rank for copies of other ranks' experts, with which each
+                dispatch evens out the rows. Run them with the weights that `borrow` returns.
+            loan_cost: What lending an expert costs, as the number of rows that take as long, or
+                that inside a host and that between hosts. By default an estimate for the device.
         """
         self._group = resolve(group)
         self._fp8 = bool(fp8)
@@ -92,12 +107,15 @@ class ExpertParallel:
                 0 if pair_capacity is None else integer("pair_capacity", pair_capacity, 1),
                 choice("transport", transport, "auto", "peer", "network"),
                 integer("overlap_sms", overlap_sms, bits=31),
+                integer("spare_experts", spare_experts, bits=31),
+                _export_cost(loan_cost),
                 call,
             )
         self._is_static = capacity is not None
         self.num_experts = int(num_experts)
         self.num_local_experts = self._core.num_local_experts
         self.first_local_expert = self._core.first_local_expert
+        self.spare_experts = self._core.spare_experts
         self.transport = self._core.transport
 
     @not_compiled
@@ -108,6 +126,7 @@ class ExpertParallel:
         weights: Tensor,
         plan: Plan | None = None,
         *,
+        lend: Weights = (),
         profile: bool = False,
     ) -> Dispatched:
         """Returns rows [S, H], their fp32 weights [S], and the plan.
@@ -115,12 +134,16 @@ class ExpertParallel:
         `tokens` is [T, H], and `expert_ids` and `weights` are [T, K]. Id -1 skips its slot. Rows
         are ordered by local expert, source rank, token and slot. With `plan`, it routes as that
         dispatch did, reads no ids and exchanges no counts. Give combine the plan that it returns.
+        With `lend` it is a `borrow` too, whose weights travel at the same time as the rows, and
+        are then in `plan.borrowed`.
         """
         with self._group.collective(profile, has_plan=plan is not None) as call:
-            self._admit(tokens, expert_ids, weights, plan, call)
+            own = self._admit(tokens, expert_ids, weights, plan, lend, call)
             route = _route(expert_ids, plan)
-            outputs = self._core.dispatch(export(tokens), route, export(weights.float()), call)
-        return self._receive(outputs, tokens, weights, plan)
+            outputs = self._core.dispatch(
+                export(tokens), route, export(weights.float()), export_weights(own), call
+            )
+        return self._receive(outputs, tokens, weights, plan, own)
 
     @not_compiled
     def combine(
@@ -134,6 +157,27 @@ class ExpertParallel:
             )
         return attach_combine(plan, rows, weights, output)
 
+    @overload
+    def borrow(self, own: Tensor, plan: Plan, *, profile: bool = False) -> Tensor: ...
+    @overload
+    def borrow(
+        self, own: Sequence[Tensor], plan: Plan, *, profile: bool = False
+    ) -> tuple[Tensor, ...]: ...
+    @not_compiled
+    def borrow(
+        self, own: Weights, plan: Plan, *, profile: bool = False
+    ) -> Tensor | tuple[Tensor, ...]:
+        """Returns the weights of the experts in this rank's spare slots, and zeros in unused ones.
+
+        `own` is [local experts, ...], and the result is [spare_experts, ...]. Several such tensors
+        travel together. The backward pass adds each borrower's gradient to the owner's. Call it
+        before the plan's combine, which sees to it that every rank runs that pass.
+        """
+        with self._group.collective(profile, has_plan=True) as call:
+            routing, weights = self._routing_of(plan), self._check_weights("own", own)
+            outputs = self._core.borrow(export_weights(weights), routing.core, call)
+        return _like(own, attach_borrow([plan], routing, tie(weights, plan), outputs))
+
     @not_compiled
     def start_dispatch(
         self,
@@ -142,6 +186,7 @@ class ExpertParallel:
         weights: Tensor,
         plan: Plan | None = None,
         *,
+        lend: Weights = (),
         profile: bool = False,
     ) -> Pending[Dispatched]:
         """As `dispatch`, beside the caller's other work. Wait in the same order on every rank.
@@ -150,17 +195,20 @@ class ExpertParallel:
         """
         loan = Loan()
         with self._group.collective(profile, has_plan=plan is not None) as call:
-            self._admit(tokens, expert_ids, weights, plan, call)
+            own = self._admit(tokens, expert_ids, weights, plan, lend, call)
             tokens, weights = loan.lend("tokens", tokens), loan.lend("weights", weights)
             if plan is None and expert_ids is not None:
                 expert_ids = loan.lend("expert_ids", expert_ids)
+            own = [loan.lend(f"lend[{index}]", each) for index, each in enumerate(own)]
             route = _route(expert_ids, plan)
             started = self._core.start_dispatch(
-                export(tokens), route, export(weights.float()), call
+                export(tokens), route, export(weights.float()), export_weights(own), call
             )
-        later = Handover.after(tokens, weights)
+        later = Handover.after(self._group.device, tokens, weights)
         return Pending(
-            self._group, loan, lambda: self._receive(started.wait(), tokens, weights, plan, later)
+            self._group,
+            loan,
+            lambda: self._receive(started.wait(), tokens, weights, plan, own, later),
         )
 
     @not_compiled
@@ -176,9 +224,24 @@ class ExpertParallel:
             started = self._core.start_combine(
                 export(rows), plan._routing.core, export_optional(weights), call
             )
-        later = Handover.after(rows, weights)
+        later = Handover.after(self._group.device, rows, weights)
         return Pending(
             self._group, loan, lambda: attach_combine(plan, rows, weights, started.wait(), later)
+        )
+
+    @not_compiled
+    def start_borrow(self, own: Weights, plan: Plan, *, profile: bool = False) -> Pending[Any]:
+        """As `borrow`, beside the caller's other work, such as running its own experts."""
+        loan = Loan()
+        with self._group.collective(profile, has_plan=True) as call:
+            routing, weights = self._routing_of(plan), self._check_weights("own", own)
+            weights = [loan.lend(f"own[{index}]", each) for index, each in enumerate(weights)]
+            started = self._core.start_borrow(export_weights(weights), routing.core, call)
+        later = Handover.after(self._group.device, *tie(weights, plan))
+        return Pending(
+            self._group,
+            loan,
+            lambda: _like(own, attach_borrow([plan], routing, weights, started.wait(), later)),
         )
 
     @not_compiled
@@ -198,13 +261,15 @@ class ExpertParallel:
         expert_ids: Tensor | None,
         weights: Tensor,
         plan: Plan | None,
+        lend: Weights,
         call: _core.Call,
-    ) -> None:
-        """Raises if a dispatch is not to be made."""
+    ) -> list[Tensor]:
+        """Raises if a dispatch is not to be made. Returns the weights that it lends."""
         if self._is_static:
             self._group.raise_unasked()
         try:
             self._check_tokens(tokens, expert_ids, weights, plan)
+            return self._check_weights("lend", lend)
         except ArgumentError as error:
             if plan is None and not self._is_static:  # The counts carry it to every member.
                 self._core.refuse_dispatch(str(error), call)
@@ -216,9 +281,10 @@ class ExpertParallel:
         tokens: Tensor,
         weights: Tensor,
         plan: Plan | None,
+        own: list[Tensor],
         handover: Handover | None = None,
     ) -> Dispatched:
-        *storages, core = outputs
+        *storages, borrowed, core = outputs
         if plan is None:
             num_tokens, hidden = tokens.shape
             sizes = num_tokens, hidden, weights.shape[1], core.num_rows
@@ -227,7 +293,15 @@ class ExpertParallel:
         else:
             source, plan = plan, plan._for_replay()
         plans = {plan, source}
-        return *attach_dispatch(plans, tokens, weights, tuple(storages), self._fp8, handover), plan
+        rows = attach_dispatch(plans, tokens, weights, tuple(storages), self._fp8, handover)
+        if own and plan.num_loans > 0:
+            plan.borrowed = attach_borrow(plans, plan._routing, tie(own, plan), borrowed)
+        elif own:  # No rank has anything to return.
+            plan.borrowed = tuple(adopt_borrowed(plan._routing, own, borrowed))
+        return *rows, plan
+
+    def _check_weights(self, name: str, weights: Weights) -> list[Tensor]:
+        return check_weights(name, weights, self.num_local_experts, self._group.device)
 
     def _check_tokens(
         self, tokens: Tensor, expert_ids: Tensor | None, weights: Tensor, plan: Plan | None
@@ -271,6 +345,17 @@ class ExpertParallel:
 def _route(expert_ids: Tensor | None, plan: Plan | None) -> object:
     """What libmuster routes by."""
     return export_optional(expert_ids) if plan is None else plan._routing.core
+
+
+def _like(own: Weights, borrowed: tuple[Tensor, ...]) -> Tensor | tuple[Tensor, ...]:
+    return borrowed[0] if isinstance(own, Tensor) else borrowed
+
+
+def _export_cost(cost: int | tuple[int, int] | None) -> tuple[int, int] | None:
+    if cost is None:
+        return None
+    inside, between = cost if isinstance(cost, tuple | list) and len(cost) == 2 else (cost, cost)
+    return integer("loan_cost", inside), integer("loan_cost", between)
 
 
 def _export_shape(shape: TokenShape | None) -> tuple[object, int, int] | None:

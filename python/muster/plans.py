@@ -33,9 +33,13 @@ class Routing(NamedTuple):
 
 @dataclass
 class EdgeState:
-    backward_pass: int  # The one in which its dispatch was recomputed, or -1.
+    backward_pass: int  # The one in which its call was recomputed, or -1.
     is_combined: bool = False
-    is_spent: bool = False  # Its dispatch's backward has run.
+    is_spent: bool = False  # Its call's backward has run.
+
+    @property
+    def is_waiting(self) -> bool:
+        return not (self.is_combined or self.is_spent)
 
 
 class Plan:
@@ -44,17 +48,41 @@ class Plan:
     Attributes:
         num_tokens: T.
         num_rows: S, which in static mode is the capacity.
-        rows_per_expert: int64 [local experts], padding included. On the CPU in eager mode.
+        rows_per_expert: int64 [local experts + spare slots], padding included. On the CPU in eager
+            mode.
         device_rows_per_expert: The same on the device, in both modes.
         num_dropped: In static mode, int64 [2] on the device: the rows that had no room on this
             rank or on their way from it, and this rank's bad ids.
+        experts: int64 on the CPU: the expert of each of those blocks, or -1 for a spare slot that
+            is not in use. Those come last.
+        num_loans: In the whole group. If it is 0, all ranks may leave out `borrow`.
+        lent: The places, among this rank's experts, of those that it has lent. `borrow` reads no
+            others.
+        borrowed: What `borrow` would return for each tensor in the dispatch's `lend`.
     """
 
     def __init__(self, routing: Routing) -> None:
         self.num_tokens = routing.num_tokens
         self.num_rows = routing.num_rows
+        self.borrowed: tuple[Tensor, ...] = ()
         self._routing = routing
         self._edges: list[tuple[Tensor, EdgeState]] = []  # See _autograd.py.
+        self._borrow_edges: list[tuple[Tensor, EdgeState]] = []
+
+    @property
+    @not_compiled
+    def num_loans(self) -> int:
+        return self._routing.core.num_loans
+
+    @property
+    @not_compiled
+    def lent(self) -> list[int]:
+        return self._routing.core.lent
+
+    @cached_property
+    @not_compiled
+    def experts(self) -> Tensor:
+        return torch.tensor(self._routing.core.experts, device="cpu")
 
     @cached_property
     @not_compiled
@@ -69,7 +97,8 @@ class Plan:
         routing, is_static = self._routing, self.num_dropped is not None
         if not is_static and not routing.group.on_gpu:
             return self.rows_per_expert
-        shape, device = (routing.layer.num_local_experts,), routing.group.device
+        shape = (routing.layer.num_local_experts + routing.layer.spare_experts,)
+        device = routing.group.device
         counts = adopt(routing.core.device_rows_per_expert, torch.int64, shape, device)
         return counts if is_static else counts.clone()  # Or it would keep all of the plan's memory.
 
@@ -81,9 +110,9 @@ class Plan:
         return None if storage is None else adopt(storage, torch.int64, (2,), device)
 
     def _for_replay(self) -> "Plan":
-        """The same routing, with edges of its own."""
+        """The same routing, with edges of its own. What has been borrowed still serves."""
         plan = copy.copy(self)
-        plan._edges = []
+        plan._edges, plan.borrowed = [], ()
         return plan
 
     def __deepcopy__(self, memo: object) -> "Plan":
