@@ -1,5 +1,6 @@
 add_library(muster_client STATIC analysis/comparison.cc analysis/expert_placement.cc
-  analysis/op_costs.cc  analysis/setup_comparison.cc analysis/timeline.cc call.cc client.cc launch/launch_shape.cc
+  analysis/op_costs.cc analysis/setup_comparison.cc analysis/spare_experts.cc analysis/timeline.cc
+  call.cc client.cc launch/launch_shape.cc
   launch/shell_words.cc local_daemon.cc log_reader.cc watch.cc)
 target_link_libraries(muster_client PUBLIC muster_breakdown)
 

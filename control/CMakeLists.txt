@@ -10,7 +10,7 @@ add_library(muster_control STATIC connection/certificate.cc connection/channel.c
   connection/job_folder.cc convert.cc describe.cc ending.cc json.cc flags/completion.cc
   flags/deepspeed_config.cc flags/first_selection.cc flags/flags.cc flags/slips.cc
   launch/host_directory.cc launch/observer_variables.cc launch/open_mpi.cc log.cc
-  measurements/expert_sums.cc
+  measurements/balancing.cc measurements/expert_sums.cc
   measurements/output_tails.cc measurements/settings.cc
   os/crypto.cc os/files.cc os/foreign_process.cc os/gpus.cc os/init.cc os/network.cc os/process.cc
   os/signals.cc os/slurm.cc os/signal_probe.cc version.cc)

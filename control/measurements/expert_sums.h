@@ -30,11 +30,13 @@ class ExpertSums {
   struct Sum {
     std::vector<uint64_t> rows;  // By expert.
     uint64_t dropped = 0;
+    v1::DispatchSums dispatches;
+    std::vector<uint64_t> rows_after_lending;  // By member of the group.
   };
 
   // `load` is well formed. Returns false if its layer is a new one, and there is no room.
   bool Add(const v1::ExpertLoad& load);
-  // Leaves out the experts at either end that have no rows.
+  // Leaves out the experts and the ranks at either end that have no rows.
   v1::ExpertLoad ToMessage(const Key& key) const;
   // Removes one layer. There must be one.
   v1::ExpertLoad Take();

@@ -198,21 +198,34 @@ void ExposeBreakdown(const v1::GetBreakdownResponse& answer, Exposition& out) {
 
 void ExposeExperts(const v1::GetExpertsResponse& answer, Exposition& out) {
   using Layer = v1::GetExpertsResponse::Layer;
-  const auto family = [&](const char* name, const char* help, auto value_of) {
+  // `value_of` takes a layer, or the Balancing of those that have one.
+  const auto family = [&]<typename Message, typename Value>(const char* name, const char* help,
+                                                            Value (Message::*value_of)() const) {
     out.Family(name, help);
     for (const Layer& layer : answer.layers()) {
       // Layers of different shapes may share a name.
-      out.Add(value_of(layer),
-              {{"layer", layer.name()},
-               {"shape", StrCat(layer.rows_per_expert_size(), "/", layer.rows_per_rank_size())}});
+      const Exposition::Labels labels = {
+          {"layer", layer.name()},
+          {"shape", StrCat(layer.rows_per_expert_size(), "/", layer.rows_per_rank_size())}};
+      if constexpr (std::is_same_v<Message, Layer>) {
+        out.Add((layer.*value_of)(), labels);
+      } else if (layer.has_balancing()) {
+        out.Add((layer.balancing().*value_of)(), labels);
+      }
     }
   };
   family("expert_imbalance_ratio", "The rows of a layer's busiest rank over the mean, so far.",
-         [](const Layer& layer) { return layer.imbalance(); });
-  family("expert_rows_total", "Rows that were routed in a layer.",
-         [](const Layer& layer) { return layer.rows(); });
-  family("expert_dropped_total", "Rows that it has dropped.",
-         [](const Layer& layer) { return layer.dropped(); });
+         &Layer::imbalance);
+  family("expert_rows_total", "Rows that were routed in a layer.", &Layer::rows);
+  family("expert_dropped_total", "Rows that it has dropped.", &Layer::dropped);
+
+  using Balancing = v1::GetExpertsResponse::Balancing;
+  family("expert_loans_total", "Copies of experts that it has lent.", &Balancing::loans);
+  family("expert_imbalance_before_lending_ratio",
+         "The rows of each dispatch's busiest rank over the mean, so far.",
+         &Balancing::imbalance_before);
+  family("expert_imbalance_after_lending_ratio", "The same, once experts are lent.",
+         &Balancing::imbalance_after);
 }
 
 void ExposeRanks(const RankMap& rank_map, Exposition& out) {

@@ -3,6 +3,8 @@
 #include <numeric>
 #include <span>
 
+#include "control/measurements/balancing.h"
+
 namespace muster::server {
 namespace {
 
@@ -31,6 +33,10 @@ v1::GetExpertsResponse::Layer DescribeLayer(const std::string& name, const Exper
   }
   layer.set_imbalance(MostOverMean(layer.rows_per_rank(), layer.rows()));
   layer.set_expert_imbalance(MostOverMean(layer.rows_per_expert(), layer.rows()));
+  if (sum.dispatches.count() > 0) *layer.mutable_balancing() = DescribeBalancing(sum);
+  for (WhatIf& what_if : DescribeWhatIf(sum.dispatches, static_cast<int>(num_ranks))) {
+    *layer.add_what_if() = std::move(what_if);
+  }
   return layer;
 }
 

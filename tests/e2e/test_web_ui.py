@@ -93,7 +93,7 @@ def test_it_names_a_late_rank_and_an_absent_one_and_shows_names_as_text(job, bro
 
 
 def test_an_operator_switches_profiling_and_sees_curves_timings_and_experts(job, browser):
-    job.start(f"nice muster run -n 2 --ep 2 {HTTP}")
+    job.start(f"nice muster run -n 2 --ep 2 --spare-experts 1 {HTTP}")
     site = Site(job.folder)
     browser.open(f"{site.url}#token={site.token('operator')}")
     browser.wait_for_text("#summary", "loss")
@@ -102,6 +102,8 @@ def test_an_operator_switches_profiling_and_sees_curves_timings_and_experts(job,
     assert "over step" in browser.on("#step-time", "it.ariaLabel")
     layer = wait_for(lambda: job.ask("experts")["layers"])[0]
     browser.wait_for_text("#experts", layer["name"])
+    browser.wait_for_text("#experts", "after lending")
+    wait_for(lambda: browser.on("#experts", "it.querySelectorAll('canvas').length == 3"))
 
     browser.fill("#where", "pp=7")
     browser.click("#profile-on")

@@ -13,6 +13,7 @@ set(fuzzed client/dumps/dump.cc client/dumps/dumped_job.cc client/dumps/history.
   common/histogram.cc common/layout.cc common/made_groups.cc common/name.cc
   common/rank_filter.cc common/text.cc control/flags/deepspeed_config.cc
   control/measurements/expert_sums.cc control/os/network.cc worker/agent/reporting/batcher.cc
+  worker/agent/reporting/load_reader.cc
   worker/agent/reporting/page_reader.cc worker/agent/reporting/py_spy.cc
   worker/agent/reporting/stack_reader.cc worker/agent/reporting/worker_page.cc
   worker/agent/reporting/op_sequences.cc worker/agent/loop/worker_port.cc worker/ipc/messages.cc

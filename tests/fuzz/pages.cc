@@ -148,6 +148,11 @@ void FuzzPage(std::string_view input) {
       const uint16_t index = script.Take<uint16_t>();
       page.expert_counters[index % kMaxExpertCounters] = script.Take<uint64_t>();
     }
+    if (action == 'D') {
+      auto& counters = page.dispatch_counters[script.Take<uint8_t>() % kMaxExpertLayers];
+      counters.count = script.Take<uint64_t>();
+      counters.rows_after_lending = script.Take<uint64_t>();
+    }
     if (action == 'A') page.applied.Write(script.Take<AppliedSelection>());
     if (action == 'L') page.found_layout.Write(script.Take<PageLayout>());
     if (action == 'M') page.layout_misfit.Write(script.Take<FailureText>());

@@ -12,13 +12,14 @@
 #include "common/made_groups.h"
 #include "common/name.h"
 #include "common/pauses.h"
+#include "common/what_if.h"
 #include "worker/ipc/exception_note.h"
 #include "worker/ipc/lock_free.h"
 
 namespace muster {
 
 // Covers this file and the messages on the agent's socket. Raise it with any change to either.
-inline constexpr int kPageVersion = 9;
+inline constexpr int kPageVersion = 10;
 
 using FailureText = FixedText<512>;
 
@@ -247,6 +248,21 @@ struct ExpertLayer {
   int32_t num_ranks;
   int32_t first_expert;
   int32_t num_counted;
+  int32_t spare_experts;
+};
+
+// Of one layer's eager dispatches. Only its group's first member counts those of v1::DispatchSums.
+template <typename Counter>
+struct DispatchCounters {
+  Counter rows_after_lending;  // This rank's.
+
+  Counter count;
+  Counter loans;
+  Counter rows;
+  Counter busiest_rows_before;
+  Counter busiest_rows_after;
+  Counter tried_rows;
+  std::array<Counter, kTriedSpareExperts.size()> tried_busiest_rows;
 };
 
 // As v1::CallMismatch.
@@ -323,6 +339,7 @@ struct Page {
   std::atomic<uint32_t> num_unnamed_layers;
   std::atomic<uint32_t> num_expert_layers;  // Layers below this never change.
   std::array<ExpertLayer, kMaxExpertLayers> expert_layers;
+  std::array<DispatchCounters<std::atomic<uint64_t>>, kMaxExpertLayers> dispatch_counters;
   // Each layer's, in turn. They only grow, and are accessed atomically, by kernels too.
   alignas(64) std::array<uint64_t, kMaxExpertCounters> expert_counters;
 };

@@ -1,13 +1,21 @@
+#include <numeric>
+
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
 #include "client/analysis/expert_placement.h"
+#include "client/analysis/spare_experts.h"
 #include "client/cli/command.h"
 
 namespace muster::cli {
 namespace {
 
 constexpr char kLoadIsMissing[] = "there was no room for every layer, so some load is missing";
+constexpr char kFromTotals[] =
+    "A line from totals takes loans to be free and the load never to shift. Only Muster's own\n"
+    "dispatch can lend, and only in eager mode.\n";
+
+using client::LendingOutlook;
 
 double Fraction(uint64_t part, uint64_t whole) {
   return whole == 0 ? 0 : static_cast<double>(part) / static_cast<double>(whole);
@@ -123,31 +131,116 @@ std::string TableOfPlacement(const JudgedLayer& layer) {
   }
   if (!is_better) return table.ToString() + "No better placement was found.\n";
   return StrCat(table.ToString(), "Moving ", Plural(layer.better.num_moved, "expert"),
-                " would take ", AsPercent(layer.gain()), " of the rows off the busiest rank.\n");
+                " would take ", AsPercent(layer.gain()), " of the rows off the busiest rank",
+                layer.load.balancing().loans() > 0 ? ", before lending.\n" : ".\n");
+}
+
+std::string TableOfLending(const v1::GetExpertsResponse& answer, const LendingOutlook& outlook) {
+  if (!outlook.gain) return "";
+  Table table({{"LAYER", kLeft},
+               {"SPARE EXPERTS"},
+               {"DISPATCHES"},
+               {"LOANS"},
+               {"BEFORE"},
+               {"AFTER"},
+               {"GAIN"}});
+  for (int i = 0; i < answer.layers_size(); ++i) {
+    if (!outlook.layers[i].lends) continue;
+    const Balancing& it = answer.layers(i).balancing();
+    table.AddRow({answer.layers(i).name(), StrCat(it.spare_experts()), StrCat(it.dispatches()),
+                  StrCat(it.loans()), AsMultiple(it.imbalance_before()),
+                  AsMultiple(it.imbalance_after()), AsPercent(it.gain())});
+  }
+  return StrCat("\n", table.ToString(), "Lending has taken ", AsPercent(*outlook.gain),
+                " of the rows off each dispatch's busiest rank.\n");
+}
+
+std::string TableOfWhatIf(const v1::GetExpertsResponse& answer, const LendingOutlook& outlook) {
+  const auto has_what_if = [](const LendingOutlook::Layer& it) { return !it.what_if.empty(); };
+  const auto first = std::ranges::find_if(outlook.layers, has_what_if);
+  if (first == outlook.layers.end()) return "";
+  std::vector<Table::Column> columns = {{"LAYER", kLeft}, {"FROM", kLeft}, {"NOW"}};
+  for (const WhatIf& it : first->what_if) {
+    columns.insert(columns.end(), {{StrCat(it.spare_experts(), " SPARE")}, {"GAIN"}});
+  }
+  Table table(columns);
+  for (int i = 0; i < answer.layers_size(); ++i) {
+    const LendingOutlook::Layer& layer = outlook.layers[i];
+    if (!has_what_if(layer)) continue;
+    std::vector<std::string> cells = {answer.layers(i).name(),
+                                      layer.is_from_totals ? "totals" : "dispatches",
+                                      AsMultiple(layer.what_if[0].imbalance_before())};
+    for (const WhatIf& it : layer.what_if) {
+      cells.insert(cells.end(), {AsMultiple(it.imbalance_after()), AsPercent(it.gain())});
+    }
+    table.AddRow(cells);
+  }
+  std::string text = "\n" + table.ToString();
+  if (const auto& all = outlook.what_if; !all.empty()) {
+    // The fewest spare experts that come within a point of the most.
+    const auto enough = std::ranges::find_if(
+        all, [&](const LendingOutlook::Gain& it) { return it.gain >= all.back().gain - 0.01; });
+    text +=
+        enough->gain > 0
+            ? StrCat("spare_experts=", enough->spare_experts, " would take ",
+                     AsPercent(enough->gain), " of the rows off each dispatch's busiest rank.\n")
+            : "Spare experts would gain little or nothing, at what a loan costs.\n";
+  }
+  const bool has_totals =
+      std::ranges::any_of(outlook.layers, &LendingOutlook::Layer::is_from_totals);
+  return has_totals ? text + kFromTotals : text;
+}
+
+std::string TableOfRanksAfterLending(const Balancing& balancing) {
+  const auto& all = balancing.rows_per_rank();
+  const uint64_t total = std::reduce(all.begin(), all.end());
+  Table table({{"EP RANK"}, {"ROWS AFTER LENDING"}, {"OF MEAN"}});
+  for (int rank = 0; const uint64_t rows : all) {
+    table.AddRow({StrCat(rank++), StrCat(rows), AsMultiple(Fraction(rows, total) * all.size())});
+  }
+  return table.ToString();
+}
+
+Json JsonOfExperts(const v1::GetExpertsResponse& answer, const std::vector<JudgedLayer>& layers,
+                   const LendingOutlook& outlook) {
+  Json json = ToJson(answer);
+  json["gain"] = GainOverAll(layers);
+  json["lending_gain"] = IfKnown(outlook.gain.has_value(), outlook.gain.value_or(0));
+  json["what_if"] = Json::array();
+  for (const auto& [spare_experts, gain] : outlook.what_if) {
+    json["what_if"].push_back({{"spare_experts", spare_experts}, {"gain", gain}});
+  }
+  for (size_t i = 0; i < layers.size(); ++i) {
+    const LendingOutlook::Layer& lending = outlook.layers[i];
+    Json& layer = json["layers"][i];
+    layer["what_if"] = Json::array();
+    for (const WhatIf& it : lending.what_if) layer["what_if"].push_back(ToJson(it));
+    layer["what_if_from"] =
+        IfKnown(!lending.what_if.empty(), lending.is_from_totals ? "totals" : "dispatches");
+    layer["placement"] = JsonOfPlacement(layers[i]);
+  }
+  return json;
 }
 
 std::string FormatExperts(const v1::GetExpertsResponse& answer, bool as_json, bool in_detail) {
   const std::vector<JudgedLayer> layers(answer.layers().begin(), answer.layers().end());
-  const double gain = GainOverAll(layers);
-  if (as_json) {
-    Json json = ToJson(answer);
-    json["gain"] = gain;
-    for (size_t i = 0; i < layers.size(); ++i) {
-      json["layers"][i]["placement"] = JsonOfPlacement(layers[i]);
-    }
-    return Line(json);
-  }
+  const LendingOutlook outlook = LendingOutlook::Of(answer);
+  if (as_json) return Line(JsonOfExperts(answer, layers, outlook));
   if (layers.empty()) {
     return "No load has been counted. It comes from Muster's dispatch, or from report_experts.\n";
   }
   std::string text = TableOfLayers(layers);
-  if (in_detail) {
-    for (const JudgedLayer& layer : layers) {
-      text += StrCat("\n", TableOfExperts(layer), "\n", TableOfPlacement(layer));
-    }
-  } else if (gain > 0) {
+  if (const double gain = GainOverAll(layers); outlook.gain) {
+    text += "These are totals, before lending.\n";
+  } else if (gain > 0 && !in_detail) {
     text += StrCat("A better placement would take ", AsPercent(gain),
                    " of the rows off the busiest ranks. --layer NAME prints it.\n");
+  }
+  text += TableOfLending(answer, outlook) + TableOfWhatIf(answer, outlook);
+  for (size_t i = 0; in_detail && i < layers.size(); ++i) {
+    text += StrCat("\n", TableOfExperts(layers[i]), "\n", TableOfPlacement(layers[i]));
+    if (!outlook.layers[i].lends) continue;
+    text += "\n" + TableOfRanksAfterLending(layers[i].load.balancing());
   }
   return text;
 }
@@ -174,7 +267,7 @@ class ExpertsCommand final : public Question {
 };
 
 const bool kExpertsIsListed = List<ExpertsCommand>(
-    {"experts", Section::kDiagnose, "Show the load on the experts, and a better placement",
+    {"experts", Section::kDiagnose, "Show the load on the experts, and what would even it out",
      "muster experts --layer layer12"});
 
 }  // namespace

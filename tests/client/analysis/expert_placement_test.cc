@@ -3,12 +3,16 @@
 #include <numeric>
 #include <random>
 
+#include <google/protobuf/text_format.h>
+
+#include "client/analysis/spare_experts.h"
 #include "tests/support/matchers.h"
 
 namespace muster::test {
 namespace {
 
 using client::ExpertPlacement;
+using client::LendingOutlook;
 using client::PlaceExperts;
 using ::testing::ElementsAre;
 
@@ -92,6 +96,53 @@ TEST(PlaceExperts, NearlyEvensOutALargeLayer) {
     const ExpertPlacement placement = PlaceExperts(rows, num_ranks);
     ExpectConsistent(placement, rows);
     EXPECT_LE(placement.most_rows * num_ranks, std::reduce(rows.begin(), rows.end()) * 101 / 100);
+  }
+}
+
+LendingOutlook OutlookFor(const std::string& text) {
+  v1::GetExpertsResponse answer;
+  EXPECT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &answer));
+  return LendingOutlook::Of(answer);
+}
+
+constexpr char kOnlyTotals[] =
+    "layers { rows: 400 rows_per_expert: [0, 400, 0, 0] rows_per_rank: [400, 0] }";
+
+TEST(SpareExperts, TotalsGiveALayerAnEstimateAndTheJobNoPromise) {
+  const LendingOutlook outlook = OutlookFor(kOnlyTotals);
+  EXPECT_TRUE(outlook.layers[0].is_from_totals);
+  ASSERT_EQ(outlook.layers[0].what_if.size(), 3);
+  for (const WhatIf& it : outlook.layers[0].what_if) {
+    EXPECT_EQ(std::tuple(it.imbalance_before(), it.imbalance_after(), it.gain()),
+              std::tuple(2, 1, 0.5));
+  }
+  EXPECT_TRUE(outlook.what_if.empty());
+  EXPECT_EQ(outlook.gain, std::nullopt);
+}
+
+TEST(SpareExperts, EachLayerWeighsAsMuchAsItsBusiestRanks) {
+  const LendingOutlook outlook = OutlookFor(std::string(kOnlyTotals) + R"(
+      layers { balancing { spare_experts: 1 busiest_rows_before: 200 gain: 0.5 } }
+      layers { balancing { busiest_rows_before: 400 } what_if { spare_experts: 2 gain: 0.125 } })");
+  EXPECT_EQ(outlook.gain, 0.1);
+  ASSERT_EQ(outlook.what_if.size(), 1);
+  EXPECT_EQ(outlook.what_if[0].spare_experts, 2);
+  EXPECT_EQ(outlook.what_if[0].gain, 0.05);
+  EXPECT_TRUE(outlook.layers[1].lends);
+  EXPECT_FALSE(outlook.layers[2].lends || outlook.layers[2].is_from_totals);
+}
+
+TEST(SpareExperts, NeedsRowsAndRanksToLendToAndALayerThatDoesNotYet) {
+  const LendingOutlook outlook = OutlookFor(R"(
+      layers { rows: 0 rows_per_expert: [0, 0] rows_per_rank: [0, 0] }
+      layers { rows: 9 rows_per_expert: [9, 0] rows_per_rank: [9] }
+      layers { rows: 9 rows_per_expert: [9, 0, 0] }
+      layers { rows: 9 rows_per_expert: [9, 0] rows_per_rank: [9, 0]
+               balancing { spare_experts: 1 } })");
+  ASSERT_EQ(outlook.layers.size(), 4);
+  for (const LendingOutlook::Layer& layer : outlook.layers) {
+    EXPECT_TRUE(layer.what_if.empty());
+    EXPECT_FALSE(layer.is_from_totals);
   }
 }
 

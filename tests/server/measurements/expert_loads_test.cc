@@ -1,3 +1,5 @@
+#include <absl/strings/str_cat.h>
+
 #include "common/limits.h"
 #include "tests/support/test_cluster.h"
 #include "worker/agent/reporting/page_reader.h"
@@ -89,6 +91,8 @@ TEST_F(ExpertLoads, AReportedLayerIsSpreadOverTheJobsEpIfThatDividesIt) {
   EXPECT_THAT(answer.layers(0).rows_per_rank(), IsEmpty());
   EXPECT_EQ(answer.layers(0).imbalance(), 0);
   EXPECT_THAT(answer.layers(1).rows_per_rank(), ElementsAre(3, 7));
+  EXPECT_FALSE(answer.layers(1).has_balancing());
+  EXPECT_THAT(answer.layers(1).what_if(), IsEmpty());
 }
 
 TEST_F(ExpertLoads, TooManyLayersAreNotedUntilAResetClearsAll) {
@@ -151,10 +155,68 @@ TEST_F(ExpertLoads, AnAgentSendsWhatAPageHasGainedAndNothingWhileItRests) {
   EXPECT_TRUE(Ask().incomplete());
 }
 
+TEST_F(ExpertLoads, LendingAddsUpOverHostsAndRestartsOfTheDaemon) {
+  page_->expert_layers[0] = {Name::From("a"), 4, 2, 0, 2, /*spare_experts=*/2};
+  page_->num_expert_layers = 1;
+  for (int i = 0; i < 2; ++i) {
+    auto& counters = page_->dispatch_counters[0];
+    counters.count += 3;
+    counters.loans += 2;
+    counters.rows += 100;
+    counters.busiest_rows_before += 80;
+    counters.busiest_rows_after += 60;
+    counters.rows_after_lending += 55;
+    ReadPage();
+    v1::ExpertLoad second = LoadOf("a", 4, 2, 2, {});
+    second.set_first_rank(1);
+    second.add_rows_after_lending(45);
+    batchers_[1].AddExpertLoad(second);
+    Ask();
+  }
+  const v1::GetExpertsResponse answer = Ask();
+  const auto& it = answer.layers(0).balancing();
+  EXPECT_EQ(std::tuple(it.spare_experts(), it.dispatches(), it.loans()), std::tuple(2, 6U, 4U));
+  EXPECT_EQ(std::pair(it.busiest_rows_before(), it.busiest_rows_after()), std::pair(160UL, 120UL));
+  EXPECT_EQ(std::tuple(it.imbalance_before(), it.imbalance_after(), it.gain()),
+            std::tuple(1.6, 1.2, 0.25));
+  EXPECT_THAT(it.rows_per_rank(), ElementsAre(110, 90));
+}
+
+TEST_F(ExpertLoads, ALayerHasAWhatIfUntilItGetsSpareExperts) {
+  page_->expert_layers[0] = {Name::From("a"), 4, 2, 0, 2};
+  page_->expert_layers[1] = {Name::From("a"), 4, 2, 0, 2, /*spare_experts=*/1};
+  page_->num_expert_layers = 2;
+  auto& counters = page_->dispatch_counters[0];
+  counters.count = 1;
+  counters.tried_rows = 128;
+  std::ranges::copy(std::array{128, 96, 80, 64}, counters.tried_busiest_rows.begin());
+  ReadPage();
+  const v1::GetExpertsResponse answer = Ask();
+  std::vector<std::string> lines;
+  for (const auto& it : answer.layers(0).what_if()) {
+    lines.push_back(absl::StrCat(it.spare_experts(), ": ", it.imbalance_before(), " to ",
+                                 it.imbalance_after(), ", ", it.gain()));
+  }
+  EXPECT_THAT(lines, ElementsAre("1: 2 to 1.5, 0.25", "2: 2 to 1.25, 0.375", "4: 2 to 1, 0.5"));
+
+  page_->dispatch_counters[1].count = 1;
+  ReadPage();
+  EXPECT_THAT(Ask().layers(0).what_if(), IsEmpty());
+}
+
+TEST_F(ExpertLoads, MalformedLendingIsRefused) {
+  std::vector loads(4, LoadOf("a", 4, 2, 0, {1}));
+  loads[0].set_first_rank(-1);
+  loads[1].mutable_rows_after_lending()->Resize(3, 1);
+  loads[2].mutable_dispatches()->mutable_tried_busiest_rows()->Resize(5, 1);
+  loads[3].mutable_dispatches()->set_spare_experts(-1);
+  for (const v1::ExpertLoad& load : loads) EXPECT_FALSE(IsWellFormed(load)) << load.DebugString();
+}
+
 TEST_F(ExpertLoads, AnAgentReadsNoLayerThatIsMalformedOrPastThePage) {
   page_->expert_counters.fill(1);
   page_->num_expert_layers = UINT32_MAX;
-  for (const int32_t num_counted : {-1, 5, INT32_MAX}) {
+  for (const int32_t num_counted : {-1, 0, 5, INT32_MAX}) {
     page_->expert_layers[0] = {Name::From("a"), 4, 2, 0, num_counted};
     ReadPage();
     EXPECT_THAT(Ask().layers(), IsEmpty());

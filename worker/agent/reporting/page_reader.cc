@@ -71,7 +71,7 @@ void PageReader::Read(Clock::time_point now, v1::WorkerStatus& status, Batcher& 
     status.set_restored_step(restored->step < 0 ? -1 : ClampStep(restored->step));
   }
   ReadMismatch(status);
-  ReadExpertLoads(batcher);
+  loads_.Read(*page_, batcher);
 
   const uint64_t latest = page_->num_notes.load() - 1;
   if (const std::optional<OpNote> note = page_->notes[latest % page_->notes.size()].Read()) {
@@ -141,45 +141,6 @@ void PageReader::Acknowledge(Clock::time_point now, v1::WorkerStatus& status) co
   status.set_applied_revision(applied_->revision);
   status.set_applied_step(ClampStep(applied_->step));
   status.set_window_over(applied_->window_over != 0);
-}
-
-void PageReader::LearnExpertLayers() {
-  const size_t count = std::min<size_t>(page_->num_expert_layers.load(), kMaxExpertLayers);
-  while (expert_layers_.size() < count) {
-    const ExpertLayer layer = page_->expert_layers[expert_layers_.size()];
-    if (layer.num_counted < 0 || layer.num_counted > kMaxExpertsPerLayer) return;
-    v1::ExpertLoad load;
-    load.set_layer(Printable(layer.name.view()));
-    load.set_num_experts(layer.num_experts);
-    load.set_num_ranks(layer.num_ranks);
-    load.set_first_expert(layer.first_expert);
-    load.mutable_rows()->Resize(layer.num_counted, 0);
-    const size_t end = expert_counters_.size() + layer.num_counters();
-    if (!IsWellFormed(load) || end > kMaxExpertCounters) return;
-    expert_counters_.resize(end);
-    expert_layers_.push_back(std::move(load));
-  }
-}
-
-void PageReader::ReadExpertLoads(Batcher& batcher) {
-  if (const uint64_t lost = page_->num_lost_loads; lost != std::exchange(num_lost_loads_, lost)) {
-    batcher.NoteLostExpertLoad();
-  }
-  LearnExpertLayers();
-  size_t next = 0;
-  for (v1::ExpertLoad& load : expert_layers_) {
-    bool has_grown = false;
-    const auto growth = [&] {
-      const uint64_t total =
-          std::atomic_ref(page_->expert_counters[next]).load(std::memory_order_relaxed);
-      const uint64_t before = std::exchange(expert_counters_[next++], total);
-      has_grown |= total > before;
-      return total > before ? total - before : 0;
-    };
-    load.set_dropped(growth());
-    for (uint64_t& rows : *load.mutable_rows()) rows = growth();
-    if (has_grown) batcher.AddExpertLoad(load);
-  }
 }
 
 std::string PageReader::SerializeOpSequences() const {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "worker/agent/reporting/batcher.h"
+#include "worker/agent/reporting/load_reader.h"
 
 namespace muster::agent {
 
@@ -41,8 +42,6 @@ class PageReader {
   void ReadOpenPauses(Clock::time_point now, v1::WorkerStatus& status) const;
   void ReadProgress(Clock::time_point now, v1::WorkerStatus& status);
   void Acknowledge(Clock::time_point now, v1::WorkerStatus& status) const;
-  void LearnExpertLayers();
-  void ReadExpertLoads(Batcher& batcher);
   void LearnNames(Batcher& batcher);
   v1::Op OpOf(const OpIdentity& identity, Batcher& batcher);
   void ReadSteps(v1::WorkerStatus& status, Batcher& batcher);
@@ -69,9 +68,7 @@ class PageReader {
   Clock::time_point applied_at_;
   uint64_t num_recorded_ = 0;
   uint64_t num_dropped_ = 0;
-  std::vector<v1::ExpertLoad> expert_layers_;  // Each with its latest gain.
-  std::vector<uint64_t> expert_counters_;      // The page's, as they were last read.
-  uint64_t num_lost_loads_ = 0;
+  LoadReader loads_;
 };
 
 }  // namespace muster::agent

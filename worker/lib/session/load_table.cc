@@ -10,12 +10,12 @@ namespace {
 // A group can keep its session's table alive beside the next session's, on the same page.
 std::mutex adding_layer;
 
-// Returns whether the page has `layer`. `offset` becomes that of its counters, or else their end.
-bool LocateLayer(const Page& page, const ExpertLayer* layer, size_t& offset) {
-  offset = 0;
+// Returns whether the page has `layer`. `place` becomes its own, or else the first free one.
+bool LocateLayer(const Page& page, const ExpertLayer* layer, LoadTable::Place& place) {
+  place = {};
   for (const ExpertLayer& known : std::span(page.expert_layers).first(page.num_expert_layers)) {
     if (layer != nullptr && std::memcmp(&known, layer, sizeof(known)) == 0) return true;
-    offset += known.num_counters();
+    place = {place.index + 1, place.offset + known.num_counters()};
   }
   return false;
 }
@@ -54,42 +54,41 @@ LoadTable::LoadTable(Page& page, Device& device, Buffer mirror)
       mirror_(std::move(mirror)),
       collected_(mirror_ != nullptr ? kMaxExpertCounters : 0) {}
 
-std::optional<size_t> LoadTable::Find(const ExpertLayer& layer) {
-  size_t offset = 0;
-  if (LocateLayer(page_, &layer, offset)) return offset;
+std::optional<LoadTable::Place> LoadTable::Find(const ExpertLayer& layer) {
+  Place place;
+  if (LocateLayer(page_, &layer, place)) return place;
   const std::lock_guard lock(adding_layer);
-  if (LocateLayer(page_, &layer, offset)) return offset;
-  const uint32_t index = page_.num_expert_layers;
-  if (index == kMaxExpertLayers || layer.num_experts > kMaxExpertsPerLayer ||
-      offset + layer.num_counters() > kMaxExpertCounters) {
+  if (LocateLayer(page_, &layer, place)) return place;
+  if (place.index == kMaxExpertLayers || layer.num_experts > kMaxExpertsPerLayer ||
+      place.offset + layer.num_counters() > kMaxExpertCounters) {
     return std::nullopt;
   }
-  page_.expert_layers[index] = layer;
-  page_.num_expert_layers = index + 1;
-  return offset;
+  page_.expert_layers[place.index] = layer;
+  ++page_.num_expert_layers;
+  return place;
 }
 
 std::string LoadTable::NextDefaultName() { return StrCat("unnamed", page_.num_unnamed_layers++); }
 
-kernels::LoadTotals LoadTable::ForHost(std::optional<size_t> offset) {
-  if (offset) return {&page_.expert_counters[*offset]};
+kernels::LoadTotals LoadTable::ForHost(std::optional<Place> place) {
+  if (place) return {&page_.expert_counters[place->offset]};
   page_.num_lost_loads.fetch_add(1, std::memory_order_relaxed);
   return {};
 }
 
-kernels::LoadTotals LoadTable::ForDevice(std::optional<size_t> offset) {
-  if (!offset || mirror_ == nullptr) return ForHost(offset);
+kernels::LoadTotals LoadTable::ForDevice(std::optional<Place> place) {
+  if (!place || mirror_ == nullptr) return ForHost(place);
   is_mirror_used_.store(true, std::memory_order_relaxed);
-  return {static_cast<uint64_t*>(mirror_.get()) + *offset};
+  return {static_cast<uint64_t*>(mirror_.get()) + place->offset};
 }
 
 void LoadTable::Collect() {
   if (!is_mirror_used_) return;
-  size_t end = 0;
+  Place end;
   LocateLayer(page_, nullptr, end);
   auto* const mirror = static_cast<uint64_t*>(mirror_.get());
   const std::lock_guard lock(mutex_);
-  for (size_t i = 0; i < end; ++i) {
+  for (size_t i = 0; i < end.offset; ++i) {
     const uint64_t total = std::atomic_ref(mirror[i]).load(std::memory_order_relaxed);
     if (total == collected_[i]) continue;
     std::atomic_ref(page_.expert_counters[i]) += total - std::exchange(collected_[i], total);
@@ -128,14 +127,14 @@ Status LoadTable::Add(std::string_view name, int64_t num_experts,
   }
   if (is_on_host) MUSTER_RETURN_IF_ERROR(CheckNotNegative(counted, num_experts));
   const auto size = static_cast<int32_t>(num_experts);
-  const std::optional<size_t> offset =
+  const std::optional<Place> place =
       Find({.name = Name::From(name), .num_experts = size, .num_counted = size});
   if (is_on_host) {
-    counted.totals = ForHost(offset);
+    counted.totals = ForHost(place);
     for (int64_t expert = 0; expert < num_experts; ++expert) counted(expert);
     return {};
   }
-  counted.totals = ForDevice(offset);
+  counted.totals = ForDevice(place);
   MUSTER_RETURN_IF_ERROR(device_.MakeCurrent());
   return device_.kernels().ForEach(num_experts, counted, stream);
 }

@@ -15,17 +15,26 @@ namespace muster::internal {
 // device or allocates once it is made.
 class LoadTable {
  public:
+  // Where a layer lies on the page.
+  struct Place {
+    size_t index = 0;
+    size_t offset = 0;  // Of its first counter.
+  };
+
   static Result<std::unique_ptr<LoadTable>> Create(Page& page, Device& device);
   LoadTable(Page& page, Device& device, Buffer mirror);
 
-  // Where the layer's counters begin, or nothing if there is no room for it.
-  std::optional<size_t> Find(const ExpertLayer& layer);
+  // Nothing if there is no room for it.
+  std::optional<Place> Find(const ExpertLayer& layer);
   // "unnamed0", "unnamed1" and so on. Ranks make their layers in the same order, so they agree.
   std::string NextDefaultName();
 
-  // Where the host, or a kernel, adds one call's load. With no offset, that load is noted as lost.
-  kernels::LoadTotals ForHost(std::optional<size_t> offset);
-  kernels::LoadTotals ForDevice(std::optional<size_t> offset);
+  // Where the host, or a kernel, adds one call's load. With no place, that load is noted as lost.
+  kernels::LoadTotals ForHost(std::optional<Place> place);
+  kernels::LoadTotals ForDevice(std::optional<Place> place);
+  DispatchCounters<std::atomic<uint64_t>>& ForDispatches(Place place) {
+    return page_.dispatch_counters[place.index];
+  }
   // Moves what the GPU has added so far to the page.
   void Collect();
 

@@ -58,6 +58,81 @@ TEST_P(ExpertLoad, OverflowAndBadIdsAreDroppedAndARefusedDispatchIsNothing) {
   });
 }
 
+// Each rank sends `num_tokens` to one expert.
+Dispatched SendAllTo(Rank& r, const ExpertParallel& experts, float expert, int64_t num_tokens,
+                     const CallOptions& call) {
+  return Must(experts.Dispatch(r.Zeros(kFloat, num_tokens, 1),
+                               r.Upload(Floats(num_tokens, expert), DType::kInt32, 1),
+                               r.Zeros(kFloat, num_tokens, 1), call));
+}
+
+// The dispatches, their loans and rows, and their busiest ranks' rows before and after lending.
+Counters SumsOf(const Rank& r, int layer) {
+  const auto& it = r.page.dispatch_counters[layer];
+  return {it.count, it.loans, it.rows, it.busiest_rows_before, it.busiest_rows_after};
+}
+
+// The rows that were tried, and the busiest ranks' with no spare expert, one, two and four.
+Counters TrialsOf(const Rank& r, int layer) {
+  const auto& it = r.page.dispatch_counters[layer];
+  Counters trials(it.tried_busiest_rows.begin(), it.tried_busiest_rows.end());
+  trials.insert(trials.begin(), it.tried_rows);
+  return trials;
+}
+
+TEST_P(ExpertLoad, LoadThatShiftsIsSeenOnceForTheGroupAndKeepsItsExpertsIds) {
+  Run(2, [](Rank& r) {
+    ExpertParallelOptions options = {.num_experts = 4, .name = "a", .loan_cost = LoanCost{4, 4}};
+    const ExpertParallel plain = r.Experts(options);
+    options.name = "b";
+    options.spare_experts = 1;
+    const ExpertParallel balanced = r.Experts(options);
+    CallOptions again = r.call;
+    again.is_recomputed = true;
+    for (const float expert : {0.0F, 3.0F}) {
+      for (const CallOptions& call : {r.call, again}) {
+        SendAllTo(r, plain, expert, 20, call);
+        EXPECT_EQ(SendAllTo(r, balanced, expert, 20, call).plan.num_loans(), 1);
+      }
+    }
+    // A loan would cost more than these rows.
+    for (const ExpertParallel& experts : {plain, balanced}) SendAllTo(r, experts, 1, 2, r.call);
+
+    for (const char* name : {"a", "b"}) {
+      EXPECT_EQ(LoadOnPage(r, name), (r.rank == 0 ? Counters{0, 40, 4} : Counters{0, 0, 40}));
+    }
+    EXPECT_EQ(r.page.expert_layers[1].spare_experts, 1);
+    EXPECT_EQ(r.page.dispatch_counters[1].rows_after_lending, r.rank == 0 ? 44 : 40);
+    const Counters none(5);
+    EXPECT_EQ(SumsOf(r, 0), (r.rank == 0 ? Counters{3, 0, 84, 84, 84} : none));
+    EXPECT_EQ(SumsOf(r, 1), (r.rank == 0 ? Counters{3, 2, 84, 84, 44} : none));
+    EXPECT_EQ(TrialsOf(r, 0), (r.rank == 0 ? Counters{84, 84, 44, 44, 44} : none));
+    EXPECT_EQ(TrialsOf(r, 1), none);
+  });
+}
+
+TEST_P(ExpertLoad, AStaticLayerIsPromisedNothing) {
+  Run(2, [](Rank& r) {
+    SendAllTo(r, r.Experts({.num_experts = 2, .max_tokens = 9, .capacity = 18}), 0, 9, r.call);
+    EXPECT_THAT(LoadOnPage(r, "unnamed0"), ElementsAre(0, r.rank == 0 ? 18 : 0));
+    EXPECT_EQ(SumsOf(r, 0), Counters(5));
+    EXPECT_EQ(TrialsOf(r, 0), Counters(5));
+  });
+}
+
+TEST_P(ExpertLoad, TheSampleOfALongJobStandsForAllOfAPeriodicLoad) {
+  Run(2, [](Rank& r) {
+    const ExpertParallel experts = r.Experts({.num_experts = 2, .loan_cost = LoanCost{1, 1}});
+    r.page.dispatch_counters[0].count = 1 << 20;
+    for (int i = 0; i < 256; ++i) SendAllTo(r, experts, 0, i % 2 == 0 ? 4 : 12, r.call);
+    if (r.rank != 0) return;
+    const uint64_t rows = TrialsOf(r, 0)[0];
+    EXPECT_EQ(rows % 32, 0);
+    EXPECT_NEAR(rows, 256 * 16, 256 * 4);  // Either half of the period alone is twice as far off.
+    EXPECT_EQ(TrialsOf(r, 0)[2], rows / 2);
+  });
+}
+
 TEST_P(ExpertLoad, ReportsAddUpFromTheHostAndTheDeviceAndFromThreads) {
   Run(1, [](Rank& r) {
     Session& session = *r.session;
