@@ -34,46 +34,68 @@ struct Moments {
   double product = 0;
 };
 
-// For each cell before an op that sends the experts' rows home, it visits the cell's index and that
-// op's call, whose bytes grow with those rows.
+// Which of the cells before a meeting's calls: the meeting, and how many cells lie between.
+using LayerKey = std::pair<int, size_t>;
+
+// For each cell before an op that sends the experts' rows home, it visits the cell's index, its
+// layer and that op's call, whose bytes grow with those rows. Loans cut the experts' work into
+// several cells, so it also visits those before the loans that lead up to that op.
 template <typename Visit>
 void ForEachCandidate(const Recording& recording, Visit visit) {
-  enum class Role { kNone, kReturns, kMayReturn };
+  enum class Role { kNone, kReturns, kMayReturn, kLends };
   std::vector<Role> roles;
   for (const OpType& type : recording.types) {
-    const std::string& name = type.op.name();
-    const bool returns = name == NameOf(Op::kEpCombine) || name == NameOf(Op::kEpDispatchBackward);
-    roles.push_back(name == NameOf(Op::kAllToAll) ? Role::kMayReturn
-                    : returns                     ? Role::kReturns
-                                                  : Role::kNone);
+    const auto is = [&](Op op) { return type.op.name() == NameOf(op); };
+    roles.push_back(is(Op::kAllToAll)                                   ? Role::kMayReturn
+                    : is(Op::kEpCombine) || is(Op::kEpDispatchBackward) ? Role::kReturns
+                    : is(Op::kEpBorrow) || is(Op::kEpBorrowBackward)    ? Role::kLends
+                                                                        : Role::kNone);
   }
-  for (size_t index = 1; index < recording.cells.size(); ++index) {
+  for (size_t index = 1, first = 1; index < recording.cells.size(); ++index) {
     const int opening = recording.cells[index - 1].next_call;
     const int closing = recording.cells[index].next_call;
+    if (opening < 0 || roles[recording.calls[opening].type] != Role::kLends) first = index;
     if (opening < 0 || closing < 0) continue;
     const Call& call = recording.calls[closing];
     const bool is_mirror =
         recording.calls[opening].type == call.type && recording.calls[opening].bytes == call.bytes;
     const Role role = roles[call.type];
-    if (role == Role::kReturns || (role == Role::kMayReturn && is_mirror)) visit(index, call);
+    if (role != Role::kReturns && (role != Role::kMayReturn || !is_mirror)) continue;
+    for (size_t cell = first; cell <= index; ++cell) {
+      visit(cell, LayerKey(call.meeting, index - cell), call);
+    }
   }
+}
+
+const char* AdviceFor(const Recording& recording) {
+  const auto has = [&](Op op) {
+    return std::ranges::any_of(recording.types,
+                               [&](const OpType& type) { return type.op.name() == NameOf(op); });
+  };
+  if (has(Op::kEpBorrow) || has(Op::kEpBorrowBackward)) {
+    return "more spare_experts. `muster experts` shows what lending leaves uneven.";
+  }
+  // Only Muster's own dispatch lends experts, and counts each one's rows.
+  return has(Op::kEpCombine) ? "spare_experts, which needs eager mode. `muster experts` shows what "
+                               "that or a better placement would gain."
+                             : "spreading the busy experts over the ranks.";
 }
 
 }  // namespace
 
 ExpertWork ExpertWork::In(const Study& study) {
   const Recording& recording = study.recording;
-  absl::flat_hash_map<int, Layer> layers;  // By meeting.
-  ForEachCandidate(recording, [&](size_t cell, const Call& call) {
-    Layer& layer = layers[call.meeting];
+  absl::flat_hash_map<LayerKey, Layer> layers;
+  ForEachCandidate(recording, [&](size_t cell, LayerKey key, const Call& call) {
+    Layer& layer = layers[key];
     ++layer.num_cells;
     layer.ns += recording.cells[cell].ns;
     layer.bytes += static_cast<double>(call.bytes);
     layer.longest_ns = std::max(layer.longest_ns, recording.cells[cell].ns);
   });
   std::vector<Moments> moments(study.peers.num_slots);
-  ForEachCandidate(recording, [&](size_t cell, const Call& call) {
-    const Layer& layer = layers[call.meeting];
+  ForEachCandidate(recording, [&](size_t cell, LayerKey key, const Call& call) {
+    const Layer& layer = layers[key];
     if (layer.bytes == 0) return;
     const double bytes = static_cast<double>(call.bytes) * layer.num_cells / layer.bytes - 1;
     const double ns = recording.cells[cell].ns - layer.ns / layer.num_cells;
@@ -86,9 +108,9 @@ ExpertWork ExpertWork::In(const Study& study) {
 
   ExpertWork work = {.evened = study.RecordedCells()};
   for (const Moments& each : moments) work.is_slot.push_back(each.DoesTimeFollowBytes());
-  ForEachCandidate(recording, [&](size_t cell, const Call& call) {
+  ForEachCandidate(recording, [&](size_t cell, LayerKey key, const Call& /*call*/) {
     if (!work.is_slot[study.peers.slots[cell]]) return;
-    const Layer& layer = layers[call.meeting];
+    const Layer& layer = layers[key];
     work.evened[cell] = layer.ns / layer.num_cells;
     work.mean_ns += work.evened[cell] / layer.num_cells;
     work.longest_ns += layer.longest_ns / layer.num_cells;
@@ -100,16 +122,10 @@ std::optional<v1::Finding> ExpertWork::Finding(const Study& study) const {
   if (mean_ns == 0) return std::nullopt;
   std::optional<v1::Finding> finding = study.Weigh(v1::FINDING_KIND_EXPERTS, {.cell_ns = evened});
   if (!finding) return finding;
-  // Only Muster's own dispatch counts each expert's rows.
-  const bool is_counted = std::ranges::any_of(study.recording.types, [](const OpType& type) {
-    return type.op.name() == NameOf(Op::kEpCombine);
-  });
   finding->set_message(
       StrCat("The rank with the most rows computes its experts for ", Times(longest_ns / mean_ns),
              " as long as the mean; evening the rows out would save ", Percent(finding->gain()),
-             " of each step. Try a stronger balancing loss, or ",
-             is_counted ? "the placement that `muster experts` gives."
-                        : "spreading the busy experts over the ranks."));
+             " of each step. Try a stronger balancing loss, or ", AdviceFor(study.recording)));
   return finding;
 }
 

@@ -205,9 +205,37 @@ TEST_F(Breakdowns, ARankThatHasMoreRowsIsNotSlowButOneThatHasNotIs) {
   Run(with(5 * 1024), Slow({3}, 50));
   ASSERT_THAT(Findings(), ElementsAre("experts"));
   EXPECT_NEAR(gain(), 35.0 / 52, 1e-6);
+  EXPECT_THAT(summary().findings(0).message(), HasSubstr("or spare_experts"));
   EXPECT_THAT(analysis().stragglers.notes(), ElementsAre(HasSubstr("the most rows")));
   Run(with(1024), Slow({3}, 50));
   EXPECT_THAT(Findings(), ElementsAre("rank rank=3"));
+}
+
+TEST_F(Breakdowns, LoansBetweenTheExpertsAndTheirRowsWayHomeHideNothing) {
+  const auto with = [](uint64_t rows_of_3, int lends_every) {
+    return [=](ScriptedJob& job, const Work& work) {
+      const bool lends = job.step() % lends_every == 0;
+      job.Meet({.name = "ep_dispatch", .ranks = Everyone(job)});
+      if (lends) job.Meet({.name = "ep_borrow", .ranks = Everyone(job)});
+      ComputeAll(job, work);
+      job.Meet({.name = "ep_combine", .ranks = Everyone(job), .bytes = {{3, rows_of_3}}});
+      job.Meet({.name = "ep_combine_backward", .ranks = Everyone(job)});
+      ComputeAll(job, work);
+      if (lends) job.Meet({.name = "ep_borrow_backward", .ranks = Everyone(job)});
+      job.Meet({.name = "ep_dispatch_backward", .ranks = Everyone(job), .bytes = {{3, rows_of_3}}});
+    };
+  };
+  // A dispatch with no loans may leave both ops out.
+  for (const int lends_every : {1, 2, 5}) {
+    const double step_ms = Run(with(5 * 1024, lends_every), Slow({3}, 50));
+    ASSERT_THAT(Findings(), ElementsAre("experts")) << lends_every;
+    EXPECT_NEAR(gain(), 70 / step_ms, 1e-6) << lends_every;
+    EXPECT_THAT(summary().findings(0).message(), HasSubstr("more spare_experts"));
+    Run(with(1024, lends_every), Slow({3}, 50));
+    EXPECT_THAT(Findings(), ElementsAre("rank rank=3")) << lends_every;
+    Run(with(1024, lends_every), EvenWork);
+    EXPECT_THAT(Findings(), IsEmpty()) << lends_every;
+  }
 }
 
 TEST_F(Breakdowns, SayWhatTheyCannotTell) {
