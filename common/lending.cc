@@ -52,22 +52,26 @@ class Planner {
     return reach == Reach::kInsideHost ? terms_.cost_inside_host : terms_.cost_between_hosts;
   }
 
-  // Bisects for the lowest level that all ranks can be brought down to.
+  // Bisects for the lowest level that all ranks can be brought down to, by loans that pay.
   void Improve(Draft& best, Reach reach) {
+    const int64_t to_beat = best.time;
     const int64_t total = std::reduce(loads_.begin(), loads_.end());
     int64_t low = (total + num_ranks_ - 1) / num_ranks_;
-    int64_t high = UnitsFor(std::max<int64_t>(best.time - CostOf(reach), 0)) - 1;
+    int64_t high = UnitsFor(std::max<int64_t>(to_beat - CostOf(reach), 0)) - 1;
     const int64_t step = 1 + low / kPrecision;
     for (int64_t level = low; low <= high; level = std::midpoint(low, high)) {
-      if (!LevelAt(level, reach)) {
-        low = level + step;
-        continue;
-      }
-      high = level - step;
-      const int64_t time =
-          (level - std::ranges::min(room_)) * terms_.alignment + std::ranges::max(spent_);
+      const int64_t time = LevelAt(level, reach) ? TimeAt(level) : to_beat;
       if (time < best.time) best = {loans_, time};
+      if (time < to_beat) {
+        high = level - step;
+      } else {
+        low = level + step;
+      }
     }
+  }
+
+  int64_t TimeAt(int64_t level) const {
+    return (level - std::ranges::min(room_)) * terms_.alignment + std::ranges::max(spent_);
   }
 
   // Whether it finds loans that leave no rank above `level`. The busiest ranks choose first, and

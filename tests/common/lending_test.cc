@@ -11,8 +11,11 @@
 namespace muster {
 namespace {
 
+using ::testing::AllOf;
 using ::testing::ElementsAre;
+using ::testing::Ge;
 using ::testing::IsEmpty;
+using ::testing::Lt;
 using Counts = std::vector<int64_t>;
 using HostOf = std::vector<int32_t>;
 
@@ -41,10 +44,18 @@ TEST(PlanLoans, SpreadsOneHotExpertWithOneSlotOnEachRank) {
       HostOf hosts(num_ranks);
       for (int rank = 0; rank < num_ranks; ++rank) hosts[rank] = rank / ranks_per_host;
       Counts rows(size_t{4} * num_ranks);
-      rows[5] = int64_t{1000} * num_ranks;
+      rows[5] = int64_t{4096} * num_ranks;
       EXPECT_EQ(ImbalanceAfter(rows, {hosts, 1, 1, 32, 128}), 1);
     }
   }
+}
+
+TEST(PlanLoans, LendsLessWhereEveningAllRanksOutWouldCostTooMuch) {
+  const HostOf hosts(64);
+  Counts rows(64);
+  rows[0] = 6400;
+  const std::vector<Loan> loans = PlanLoans(rows, {hosts, 1, 1, 150, 150});
+  EXPECT_THAT(loans.size(), AllOf(Ge(1), Lt(42)));  // 42 would cost as much as the whole expert.
 }
 
 TEST(PlanLoans, LendsNothingThatWouldNotPay) {
@@ -90,7 +101,7 @@ void ExpectSound(const Counts& rows, const LendingTerms& terms, const std::vecto
   };
   Counts left = rows;
   std::set<std::pair<int, int>> slots;
-  std::set<std::pair<int, int>> copies;
+  std::pair previous(-1, -1);
   Counts spent(terms.host_of.size());
   for (const Loan& loan : loans) {
     const size_t owner = loan.expert / share;
@@ -99,13 +110,13 @@ void ExpectSound(const Counts& rows, const LendingTerms& terms, const std::vecto
     EXPECT_GE(left[loan.expert] -= loan.rows, 0);
     EXPECT_LT(loan.slot, terms.spare_experts);
     EXPECT_TRUE(slots.emplace(loan.borrower, loan.slot).second);
-    EXPECT_EQ(copies.emplace(loan.expert, loan.borrower).first, std::prev(copies.end()));
+    EXPECT_LT(std::exchange(previous, {loan.expert, loan.borrower}),
+              std::pair(loan.expert, loan.borrower));
     const bool is_inside = terms.host_of[owner] == terms.host_of[loan.borrower];
     for (const size_t rank : {owner, static_cast<size_t>(loan.borrower)}) {
       spent[rank] += is_inside ? terms.cost_inside_host : terms.cost_between_hosts;
     }
   }
-  EXPECT_EQ(copies.size(), loans.size());
   for (const auto& [rank, slot] : slots) EXPECT_TRUE(slot == 0 || slots.contains({rank, slot - 1}));
   EXPECT_LT(busiest(left, loans) + std::ranges::max(spent), busiest(rows, {}));
 }
