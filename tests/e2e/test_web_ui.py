@@ -102,8 +102,7 @@ def test_an_operator_switches_profiling_and_sees_curves_timings_and_experts(job,
     assert "over step" in browser.on("#step-time", "it.ariaLabel")
     layer = wait_for(lambda: job.ask("experts")["layers"])[0]
     browser.wait_for_text("#experts", layer["name"])
-    browser.wait_for_text("#experts", "after lending")
-    wait_for(lambda: browser.on("#experts", "it.querySelectorAll('canvas').length == 3"))
+    browser.wait_for_text("#experts", " \u2192 1.")  # The imbalance after lending.
 
     browser.fill("#where", "pp=7")
     browser.click("#profile-on")

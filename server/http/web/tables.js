@@ -29,20 +29,16 @@ export function showTimings({ timings, dropped }) {
 
 export function showExperts({ layers, incomplete }) {
   const ratio = (value) => (value > 0 ? value.toFixed(2) : "");
-  const lends = (layer) => layer.balancing?.spare_experts > 0 || layer.balancing?.loans > 0;
-  const ifLent = (show) => (layer) => (lends(layer) ? show(layer.balancing) : "");
-  const lending = [
-    ["By rank, after lending", ifLent((it) => bars(it.rows_per_rank, "the group's rank"))],
-    ["Per dispatch, after lending", ifLent((it) => ratio(it.imbalance_after)), "number"],
-    ["Loans", ifLent((it) => count(it.loans)), "number minor"],
-  ];
+  const perDispatch = ({ balancing: it }) => {
+    const before = ratio(it?.imbalance_before);
+    return it?.loans > 0 ? `${before} \u2192 ${ratio(it.imbalance_after)}` : before;
+  };
   const columns = [
     ["Layer", (layer) => layer.name ?? ""],
     ["By expert", (layer) => bars(layer.rows_per_expert, "expert")],
     ["By rank", (layer) => bars(layer.rows_per_rank, "the group's rank")],
     ["Imbalance", (layer) => ratio(layer.imbalance), "number"],
-    ["Per dispatch", (layer) => ratio(layer.balancing?.imbalance_before), "number minor"],
-    ...(layers.some(lends) ? lending : []),
+    ["Per dispatch", perDispatch, "number"],
     ["Dropped", (layer) => count(layer.dropped), "number"],
   ];
   const remark = incomplete ? "Some load is missing, for lack of room." : "";
