@@ -10,6 +10,8 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.token_dispatcher import MoETokenDispatcher
 from torch import Tensor, nn
 
+from muster._megatron_experts import check_lendable
+from muster._megatron_loans import Loans, in_fixed_order
 from muster._tensors import check, not_compiled
 from muster.errors import ArgumentError
 from muster.experts import ExpertParallel
@@ -47,19 +49,28 @@ _SUPPORTED_VALUES: dict[str, tuple[str | None, ...]] = {
 }
 
 
-def install(model: nn.Module | Iterable[nn.Module]) -> int:
+def install(
+    model: nn.Module | Iterable[nn.Module],
+    *,
+    spare_experts: int = 0,
+    loan_cost: int | tuple[int, int] | None = None,
+) -> int:
     """Replaces the dispatcher of each MoE layer in `model`, and returns how many there were.
 
     Collective over each layer's expert-parallel group. If any layer is refused, none is changed.
-    A pipeline stage may well have no such layer, so 0 is no error.
+    A pipeline stage may well have no such layer, so 0 is no error. `spare_experts` turns balancing
+    on. It and `loan_cost` are as for `ExpertParallel`.
     """
     chunks = model if isinstance(model, nn.Module) else nn.ModuleList(model)
     layers = [module for module in chunks.modules() if isinstance(module, MoELayer)]
     for layer in layers:
         if problems := list(_unsupported(layer)):
             raise ArgumentError(f"Muster's dispatcher does not support {', or '.join(problems)}")
-    for layer in layers:
-        layer.token_dispatcher = TokenDispatcher(layer)
+        if spare_experts:
+            check_lendable(layer)
+    dispatchers = [TokenDispatcher(layer, spare_experts, loan_cost) for layer in layers]
+    for layer, dispatcher in zip(layers, dispatchers, strict=True):
+        layer.token_dispatcher = dispatcher
     return len(layers)
 
 
@@ -95,7 +106,9 @@ def _ids_in(routing_map: Tensor, top_k: int) -> Tensor:
 class TokenDispatcher(MoETokenDispatcher):  # type: ignore[misc]
     """Megatron's experts multiply by the router's probabilities, so combine only sums."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(
+        self, layer: Any, spare_experts: int = 0, loan_cost: int | tuple[int, int] | None = None
+    ) -> None:
         old, config = layer.token_dispatcher, layer.config
         groups = SimpleNamespace(ep=old.ep_group, expt_tp=old.tp_group, tp_ep=old.tp_ep_group)
         super().__init__(config, groups)
@@ -104,10 +117,14 @@ class TokenDispatcher(MoETokenDispatcher):  # type: ignore[misc]
             self.ep_group,
             name="" if layer.layer_number is None else f"layer{layer.layer_number}",
             alignment=_alignment(config),
+            spare_experts=spare_experts,
+            loan_cost=loan_cost,
         )
+        self._layer = layer
         self._shape = torch.Size()
         self._ids: Tensor | None = None
         self._plan: Plan | None = None
+        self._loans: Loans | None = None
 
     @not_compiled
     def dispatch_preprocess(
@@ -132,12 +149,24 @@ class TokenDispatcher(MoETokenDispatcher):  # type: ignore[misc]
         rows, row_weights, self._plan = self._experts.dispatch(tokens, self._ids, weights)
         return rows, row_weights.to(weights.dtype)
 
+    @not_compiled
     def dispatch_postprocess(self, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        assert self._plan is not None
-        return rows, self._plan.rows_per_expert, weights
+        """Returns what the rank's own experts are to have, and keeps the borrowed ones' rows."""
+        plan, self._loans = self._plan, None
+        assert plan is not None
+        if self._experts.spare_experts:
+            check_lendable(self._layer)  # Adapters and wrappers may have come since `install`.
+            weights = in_fixed_order(self._layer.experts, weights)
+        # Lending in the dispatch would mean stacking the weights before knowing if any are wanted.
+        if plan.num_loans:
+            self._loans = Loans(self._layer, self._experts, plan, rows, weights)
+            rows, weights = self._loans.own_rows, self._loans.own_probs
+        return rows, plan.rows_per_expert[: self._experts.num_local_experts], weights
 
+    @not_compiled
     def combine_preprocess(self, rows: Tensor) -> Tensor:
-        return rows
+        loans, self._loans = self._loans, None
+        return rows if loans is None else loans.finish(rows)
 
     @not_compiled
     def token_combine(self, rows: Tensor) -> Tensor:

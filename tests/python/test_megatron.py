@@ -1,71 +1,15 @@
-"""Megatron-Core's real MoE layer on the CPU, with stand-ins only for CUDA's streams and copies."""
+"""Muster's dispatcher in Megatron-Core's real MoE layer."""
 
-import contextlib
 from unittest import mock
 
 import muster
 import muster.megatron
 import pytest
 import torch
-from megatron.core import parallel_state
-from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
-from megatron.core.transformer.moe import moe_utils, router, token_dispatcher
-from megatron.core.transformer.spec_utils import ModuleSpec, build_module
-from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.transformer.moe import moe_utils, router
+from megatron_on_cpu import as_flex, forward_and_backward, needs, new_layer, start_megatron
 from ranks import on_ranks
 from torch.testing import assert_close
-
-
-def to_host(value, as_numpy=False, record_stream=False):
-    return value.numpy() if as_numpy and torch.is_tensor(value) else value
-
-
-def start_megatron(**sizes):
-    token_dispatcher.maybe_move_tensor_to_cpu = to_host  # Its own converts only a GPU's tensors.
-    torch.cuda.current_device = lambda: "cpu"
-    torch.cuda.Stream = torch.cuda.current_stream = mock.Mock
-    torch.cuda.stream = lambda _: contextlib.nullcontext()
-    moe_utils.te_general_gemm = None  # Without Transformer Engine, it is read but never set.
-    torch._dynamo.config.disable = True  # Its activations would each take seconds to compile.
-    parallel_state.initialize_model_parallel(expert_model_parallel_size=2, **sizes)
-
-
-def new_layer(**settings):
-    config = TransformerConfig(
-        **{
-            "num_layers": 1,
-            "hidden_size": 16,
-            "num_attention_heads": 2,
-            "ffn_hidden_size": 8,
-            "num_moe_experts": 4,
-            "moe_router_topk": 2,
-            "moe_token_dispatcher_type": "alltoall",
-            "moe_router_load_balancing_type": "none",
-            "expert_model_parallel_size": 2,
-            "use_cpu_initialization": True,
-            "add_bias_linear": False,
-            "init_method_std": 0.3,
-        }
-        | settings
-    )
-    spec = get_moe_module_spec(
-        use_te=False, num_experts=config.num_moe_experts, moe_grouped_gemm=False
-    )
-    if isinstance(spec, ModuleSpec):
-        return build_module(spec, config=config, layer_number=1)
-    return spec(config=config, layer_number=1)
-
-
-def needs(setting):
-    return pytest.mark.skipif(
-        not hasattr(TransformerConfig, setting), reason=f"this Megatron-Core has no {setting}"
-    )
-
-
-def as_flex(layer, backend):
-    """A flex dispatcher cannot be made without a GPU. The router and experts read only this."""
-    layer.config.moe_token_dispatcher_type = "flex"
-    layer.config.moe_flex_dispatcher_backend = backend
 
 
 def dispatch(layer, routing_map):
@@ -74,14 +18,6 @@ def dispatch(layer, routing_map):
     return dispatcher.dispatch_postprocess(
         *dispatcher.token_dispatch(*dispatcher.dispatch_preprocess(*inputs))
     )
-
-
-def forward_and_backward(layer, tokens):
-    layer.zero_grad()
-    tokens = tokens.clone().requires_grad_()
-    output, _ = layer(tokens)
-    output.square().sum().backward()
-    return output, tokens.grad, {name: p.grad for name, p in layer.named_parameters()}
 
 
 @pytest.mark.parametrize(
