@@ -10,6 +10,7 @@ def test_with_no_flags_it_checks_every_mode_and_leaves_nothing_behind(job):
         "static",
         "FP8",
         "overlap",
+        "balancing",
         "loss",
         "ep_dispatch",
         "ep_combine",
@@ -25,6 +26,7 @@ def test_each_group_of_a_layout_gets_its_bandwidth(job):
     report = job.ask("selftest -n 4 --tp 2 --etp 1 --ep 2")
     assert (report["passed"], report["world"], report["device"]) == (True, 4, "cpu")
     assert all(check["failed_ranks"] == [] for check in report["checks"])
+    assert {"name": "balancing", "group": "ep", "failed_ranks": []} in report["checks"]
     rows = {(row["group"], row["op"], *row["ranks"]): row for row in report["bandwidth"]}
     assert set(rows) == {
         *(("tp", "all_reduce", *ranks) for ranks in ([0, 1], [2, 3])),

@@ -1,5 +1,6 @@
 # The reference, and the checks against it. The tests and the benchmarks use them too.
-add_library(muster_checks STATIC checks.cc problem.cc reference.cc trial.cc workbench.cc)
+add_library(muster_checks STATIC checks.cc problem.cc reference.cc survey.cc trial.cc whole_layer.cc
+            workbench.cc)
 target_link_libraries(muster_checks PUBLIC Muster::muster muster_common)
 if(MUSTER_HAS_CUDA)
   target_link_libraries(muster_checks PUBLIC muster_cudart)

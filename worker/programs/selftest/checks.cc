@@ -12,7 +12,9 @@
 
 #include "common/must.h"
 #include "common/text.h"
+#include "worker/programs/selftest/survey.h"
 #include "worker/programs/selftest/trial.h"
+#include "worker/programs/selftest/whole_layer.h"
 
 namespace muster::selftest {
 namespace {
@@ -93,6 +95,33 @@ void CheckExperts(Workbench& bench, const Group& group, Engine engine, Variant v
     }
     problem.AddTokens(counts, skew, random);
     CheckTrial(Trial(std::move(problem), random), bench, group);
+  }
+}
+
+void CheckBalancing(Workbench& bench, const Group& group, LoanCost loan_cost) {
+  std::mt19937 random(0);
+  for (const Skew skew : {Skew::kOneExpert, Skew::kFirstRank}) {
+    const bool is_plain = skew == Skew::kOneExpert;
+    Problem problem =
+        ProblemFor(group.size(), Engine::kMuster, is_plain ? Variant::kEager : Variant::kOverlap);
+    problem.hidden = is_plain ? 64 : 35;
+    problem.dtype = is_plain ? DType::kBFloat16 : kFloat;
+    problem.spare_experts = 2;
+    problem.loan_cost = loan_cost;
+    problem.expert_weights = {{DType::kBFloat16, 4096}, {DType::kFloat8E4M3, 131}, {kFloat, 7}};
+    problem.lends_in_dispatch = !is_plain;
+    std::vector<int> counts(group.size(), kMaxTokens);
+    if (group.size() > 1 && !is_plain) counts[1] = 0;
+    problem.AddTokens(counts, skew, random);
+
+    const std::optional<Loans> loans = SurveyLoans(problem, bench, group);
+    if (!loans) return;
+    const Trial trial(std::move(problem), random, *loans);
+    if (group.size() > 1 && trial.reference.num_loans() == 0) {
+      bench.Complain("balancing lent nothing, though one rank had nearly all the rows");
+    }
+    CheckTrial(trial, bench, group);
+    CheckWholeLayer(trial.problem, bench, group);
   }
 }
 

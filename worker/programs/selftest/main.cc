@@ -35,6 +35,10 @@ class Selftest final : Workbench {
       CheckExperts(*this, ep, engine_, variant);
       Conclude(name, ep);
     }
+    if (engine_ == Engine::kMuster) {
+      CheckBalancing(*this, ep);
+      Conclude("balancing", ep);
+    }
     const Group dp_cp = Must(session_.GetGroup("dp-cp"));
     CheckLoss(*this, dp_cp);
     Conclude("loss", dp_cp);

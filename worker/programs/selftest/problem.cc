@@ -40,6 +40,8 @@ ExpertParallelOptions Problem::Options() const {
                                    .pair_capacity = pair_capacity,
                                    .transport = transport};
   if (engine == Engine::kNcclEp || capacity > 0) options.shape = {hidden, top_k, dtype};
+  options.spare_experts = spare_experts;
+  if (spare_experts > 0) options.loan_cost = loan_cost;
   return options;
 }
 
@@ -63,6 +65,16 @@ Floats RandomWeights(std::mt19937& random, size_t count) {
   Floats weights(count);
   for (float& weight : weights) weight = static_cast<float>(random() % 256) / 256;
   return weights;
+}
+
+Floats RandomElements(std::mt19937& random, size_t count, DType dtype) {
+  const bool are_integers = dtype == DType::kInt32 || dtype == DType::kInt64;
+  Floats values(count);
+  for (float& value : values) {
+    const auto integer = static_cast<float>(static_cast<int32_t>(random()) >> 7);
+    value = are_integers ? integer : RoundTo(dtype, std::ldexp(integer, -20));
+  }
+  return values;
 }
 
 }  // namespace muster::selftest

@@ -13,8 +13,15 @@ using PerRank = std::vector<Floats>;
 
 enum class Skew { kNone, kHalfSkipped, kOneExpert, kFirstRank, kAllSkipped, kSomeBad };
 
+// One of the weights that each expert has.
+struct WeightShape {
+  DType dtype;
+  int cols;
+};
+
 struct Problem {
   int num_ranks() const { return static_cast<int>(ids.size()); }
+  int experts_per_rank() const { return num_experts / num_ranks(); }
   // Gives each rank its count of tokens. For engine nccl_ep, no token repeats an id.
   void AddTokens(const std::vector<int>& counts, Skew skew, std::mt19937& random);
   // Static mode drops what does not fit.
@@ -36,6 +43,11 @@ struct Problem {
   Transport transport = Transport::kAuto;
   float sum_tolerance = 0;  // For a combine's results. All else but dot products must be exact.
 
+  int spare_experts = 0;
+  LoanCost loan_cost;
+  std::vector<WeightShape> expert_weights;  // What is borrowed.
+  bool lends_in_dispatch = false;           // Otherwise Borrow is a call of its own.
+
   PerRank ids;     // [T, K]
   PerRank tokens;  // [T, H]
   PerRank weights;
@@ -47,5 +59,7 @@ float RoundTo(DType dtype, float value);
 // difference whether a device fuses it with the addition. Their sums do round.
 Floats RandomValues(std::mt19937& random, size_t count, DType dtype);
 Floats RandomWeights(std::mt19937& random, size_t count);
+// Values of any type but bool, with up to 24 bits. They are for copying and adding.
+Floats RandomElements(std::mt19937& random, size_t count, DType dtype);
 
 }  // namespace muster::selftest

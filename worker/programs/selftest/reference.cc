@@ -8,44 +8,67 @@
 
 namespace muster::selftest {
 
-Reference::Reference(const Problem& problem)
+Reference::Reference(const Problem& problem, const Loans& loans)
     : problem_(problem),
       rows_(problem.num_ranks()),
+      experts_(problem.num_ranks()),
       rows_per_expert_(problem.num_ranks()),
       num_overflowed_(problem.num_ranks()) {
-  std::map<int, std::vector<Origin>> by_id;
+  const int share = problem.experts_per_rank();
+  std::map<std::pair<int, int>, std::vector<Origin>> blocks;  // By rank and expert.
   for (int source = 0; source < problem.num_ranks(); ++source) {
     std::map<int, std::set<size_t>> tokens_for;  // By rank.
     for (size_t slot = 0; slot < problem.ids[source].size(); ++slot) {
       const auto id = static_cast<int>(problem.ids[source][slot]);
       if (id < 0 || id >= problem.num_experts) continue;
-      const int owner = id / (problem.num_experts / problem.num_ranks());
+      const int owner = id / share;
       tokens_for[owner].insert(slot / problem.top_k);
       if (owner != source && problem.pair_capacity > 0 &&
           std::ssize(tokens_for[owner]) > problem.pair_capacity) {
         ++num_overflowed_[source];
       } else {
-        by_id[id].push_back({source, slot});
+        const int holder = loans.holders.empty() ? owner : loans.holders[source][slot];
+        blocks[{holder, id}].push_back({source, slot});
       }
     }
   }
-  const size_t capacity = problem.capacity > 0 ? problem.capacity : SIZE_MAX;
   for (int expert = 0; expert < problem.num_experts; ++expert) {
-    const int owner = expert / (problem.num_experts / problem.num_ranks());
-    std::vector<Origin>& rows = rows_[owner];
-    const size_t first = rows.size();
-    for (const Origin origin : by_id[expert]) {
-      if (rows.size() < capacity) {
-        rows.push_back(origin);
-      } else {
-        ++num_overflowed_[owner];
-      }
-    }
-    while (rows.size() % problem.alignment != 0) rows.emplace_back();
-    rows_per_expert_[owner].push_back(static_cast<int64_t>(rows.size() - first));
+    AddBlock(expert / share, expert, blocks[{expert / share, expert}]);
+  }
+  for (int rank = 0; rank < std::ssize(loans.borrowed); ++rank) {
+    for (const int expert : loans.borrowed[rank]) AddBlock(rank, expert, blocks[{rank, expert}]);
+    while (std::ssize(experts_[rank]) < share + problem.spare_experts) AddBlock(rank, -1, {});
+    num_loans_ += std::ssize(loans.borrowed[rank]);
   }
   if (problem.capacity == 0) return;
-  for (std::vector<Origin>& rows : rows_) rows.resize(capacity);
+  for (std::vector<Origin>& rows : rows_) rows.resize(problem.capacity);
+}
+
+void Reference::AddBlock(int rank, int expert, const std::vector<Origin>& origins) {
+  const size_t capacity = problem_.capacity > 0 ? problem_.capacity : SIZE_MAX;
+  std::vector<Origin>& rows = rows_[rank];
+  const size_t first = rows.size();
+  for (const Origin origin : origins) {
+    if (rows.size() < capacity) {
+      rows.push_back(origin);
+    } else {
+      ++num_overflowed_[rank];
+    }
+  }
+  while (rows.size() % problem_.alignment != 0) rows.emplace_back();
+  experts_[rank].push_back(expert);
+  rows_per_expert_[rank].push_back(static_cast<int64_t>(rows.size() - first));
+}
+
+std::vector<int64_t> Reference::Lent(int rank) const {
+  const int share = problem_.experts_per_rank();
+  std::set<int64_t> lent;
+  for (const std::vector<int64_t>& experts : experts_) {
+    for (const int64_t expert : std::span(experts).subspan(share)) {
+      if (expert >= 0 && expert / share == rank) lent.insert(expert % share);
+    }
+  }
+  return {lent.begin(), lent.end()};
 }
 
 std::vector<int64_t> Reference::NumDropped(int rank) const {
@@ -144,6 +167,35 @@ Floats Reference::Dot(int rank, const PerRank& rows, const PerRank& tokens) cons
     out[row] = static_cast<float>(sum);
   });
   return out;
+}
+
+Floats Reference::Borrow(int rank, const PerRank& own, int cols) const {
+  const int share = problem_.experts_per_rank();
+  Floats out;
+  for (const int64_t expert : std::span(experts_[rank]).subspan(share)) {
+    for (int i = 0; i < cols; ++i) {
+      out.push_back(expert < 0 ? 0 : own[expert / share][expert % share * cols + i]);
+    }
+  }
+  return out;
+}
+
+Floats Reference::Return(int rank, const PerRank& borrowed, WeightShape shape) const {
+  const size_t share = problem_.experts_per_rank();
+  const size_t cols = shape.cols;
+  Floats sums;
+  for (int borrower = 0; borrower < problem_.num_ranks(); ++borrower) {
+    for (int slot = 0; slot < problem_.spare_experts; ++slot) {
+      const int64_t expert = experts_[borrower][share + slot];
+      if (expert < 0 || expert / problem_.experts_per_rank() != rank) continue;
+      sums.resize(share * cols);
+      for (size_t i = 0; i < cols; ++i) {
+        sums[expert % share * cols + i] += borrowed[borrower][slot * cols + i];
+      }
+    }
+  }
+  for (float& sum : sums) sum = RoundTo(shape.dtype, sum);
+  return sums;
 }
 
 Reference::Quantized Reference::Quantize(const PerRank& tokens) const {

@@ -5,11 +5,21 @@
 
 namespace muster::selftest {
 
+// The contract leaves it to a layer which experts it lends, and which of their rows go with them.
+// All else follows from that choice.
+struct Loans {
+  std::vector<std::vector<int>> borrowed;  // By rank: the experts in its spare slots.
+  std::vector<std::vector<int>> holders;   // By rank and slot: the rank that has that slot's row.
+};
+
 // Each method takes every rank's input, and returns the output of `rank`.
 class Reference {
  public:
-  explicit Reference(const Problem& problem);
+  explicit Reference(const Problem& problem, const Loans& loans = {});
 
+  int64_t num_loans() const { return num_loans_; }
+  const std::vector<int64_t>& Experts(int rank) const { return experts_[rank]; }
+  std::vector<int64_t> Lent(int rank) const;  // As Plan::lent.
   const std::vector<int64_t>& RowsPerExpert(int rank) const { return rows_per_expert_[rank]; }
   int64_t NumRows(int rank) const { return std::ssize(rows_[rank]); }
   bool IsEmpty(int rank, int64_t row) const { return rows_[rank][row].rank < 0; }
@@ -27,6 +37,10 @@ class Reference {
   // [S]: each row times its token.
   Floats Dot(int rank, const PerRank& rows, const PerRank& tokens) const;
 
+  // From [local experts, N] to [spare experts, N], and back with each expert's sum.
+  Floats Borrow(int rank, const PerRank& own, int cols) const;
+  Floats Return(int rank, const PerRank& borrowed, WeightShape shape) const;
+
   struct Quantized {
     PerRank values;  // [T, H]
     PerRank scales;  // [T, ceil(H / 128)]
@@ -39,6 +53,8 @@ class Reference {
     size_t slot = 0;
   };
 
+  // Gives `rank` one more block, with as many of these rows as it has room for.
+  void AddBlock(int rank, int expert, const std::vector<Origin>& origins);
   // The rounded sums of the rows that `holder` has of the tokens of `rank`.
   Floats PartOf(int holder, int rank, const PerRank& rows, bool weighted) const;
   // Calls `visit` with the index and the origin of each of `rank`'s rows that is not empty.
@@ -47,8 +63,10 @@ class Reference {
 
   const Problem& problem_;
   std::vector<std::vector<Origin>> rows_;
+  std::vector<std::vector<int64_t>> experts_;
   std::vector<std::vector<int64_t>> rows_per_expert_;
   std::vector<int64_t> num_overflowed_;
+  int64_t num_loans_ = 0;
 };
 
 }  // namespace muster::selftest

@@ -1,8 +1,11 @@
 #include "worker/programs/selftest/workbench.h"
 
+#include <cmath>
 #include <cstring>
+#include <iomanip>
 
 #include "common/must.h"
+#include "common/text.h"
 #include "kernels/base/scalar.h"
 
 #ifdef MUSTER_HAS_CUDA
@@ -25,20 +28,22 @@ void Fill(const Group& group, void* to, int byte, size_t bytes, [[maybe_unused]]
 
 class PoisonAllocator final : public Allocator {
  public:
-  explicit PoisonAllocator(Group group) : group_(std::move(group)) {}
+  PoisonAllocator(Group group, const std::optional<uint8_t>& garbage)
+      : group_(std::move(group)), garbage_(garbage) {}
 
   Result<Buffer> Allocate(size_t bytes, Stream stream) override {
     if (bytes == 0) return Status(StatusCode::kInternal, "the allocator was asked for 0 bytes");
     MUSTER_ASSIGN_OR_RETURN(Buffer buffer, group_.allocator().Allocate(bytes, stream));
 #ifdef MUSTER_SIMULATED_GPU
-    if (group_.device() == DeviceKind::kCuda) return buffer;  // It holds better garbage already.
+    if (group_.device() == DeviceKind::kCuda && !garbage_) return buffer;  // It has NaNs already.
 #endif
-    Fill(group_, buffer.get(), 0xFF, bytes, stream);
+    Fill(group_, buffer.get(), garbage_.value_or(0xFF), bytes, stream);
     return buffer;
   }
 
  private:
   Group group_;
+  const std::optional<uint8_t>& garbage_;
 };
 
 void Store(void* data, DType dtype, int64_t i, float value) {
@@ -46,12 +51,15 @@ void Store(void* data, DType dtype, int64_t i, float value) {
   if (dtype == DType::kInt32) static_cast<int32_t*>(data)[i] = static_cast<int32_t>(value);
   if (dtype == DType::kInt64) static_cast<int64_t*>(data)[i] = static_cast<int64_t>(value);
   if (dtype == DType::kBool) static_cast<bool*>(data)[i] = value != 0;
+  if (dtype == DType::kFloat8E4M3) {
+    static_cast<kernels::Float8*>(data)[i] = kernels::Float8::From(value);
+  }
 }
 
 }  // namespace
 
 Workbench::Workbench(Group group)
-    : group_(std::move(group)), allocator_(std::make_unique<PoisonAllocator>(group_)) {
+    : group_(std::move(group)), allocator_(std::make_unique<PoisonAllocator>(group_, garbage)) {
   call.allocator = allocator_.get();
   std::ignore =
       MUSTER_ON_GPU(group_, cudaStreamCreateWithFlags(reinterpret_cast<cudaStream_t*>(&call.stream),
@@ -101,6 +109,22 @@ Floats Workbench::Read(const TensorView& tensor) const {
     values[i] = integers ? static_cast<float>(elements.AsInt(i)) : elements.AsFloat(i);
   }
   return values;
+}
+
+void Workbench::Expect(std::string_view name, const Tensor& got, DType dtype, int64_t cols,
+                       const Floats& wanted, float tolerance) {
+  if (got.dtype != dtype || got.cols != cols || got.size() != std::ssize(wanted) ||
+      (got.data() == nullptr) != wanted.empty()) {
+    return Complain(StrCat(name, " gave ", NameOf(got.dtype), " [", got.rows, ", ", got.cols,
+                           "] at ", got.data(), ", not ", NameOf(dtype), " [",
+                           std::ssize(wanted) / cols, ", ", cols, "]"));
+  }
+  const Floats values = Read(got);
+  for (int64_t i = 0; i < std::ssize(values); ++i) {
+    if (std::abs(values[i] - wanted[i]) <= tolerance) continue;  // False for a NaN.
+    return Complain(StrCat(name, " gave ", std::setprecision(9), values[i], " at [", i / cols, ", ",
+                           i % cols, "], not ", wanted[i]));
+  }
 }
 
 void Workbench::Copy(void* to, const void* from, size_t bytes) const {

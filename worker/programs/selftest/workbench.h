@@ -1,6 +1,9 @@
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <string>
+#include <string_view>
 
 #include <muster/group.h>
 
@@ -31,9 +34,13 @@ class Workbench {
 
   // Hears of a wrong result. The check goes on, since the other ranks do.
   virtual void Complain(const std::string& finding) = 0;
+  // Complains unless `got` has this type, this width and these values.
+  void Expect(std::string_view name, const Tensor& got, DType dtype, int64_t cols,
+              const Floats& wanted, float tolerance = 0);
 
-  // The stream, and an allocator whose memory starts out as NaNs.
+  // The stream, and an allocator whose memory starts out as NaNs, or as `garbage` in each byte.
   CallOptions call;
+  std::optional<uint8_t> garbage;
 
  private:
   void Copy(void* to, const void* from, size_t bytes) const;
