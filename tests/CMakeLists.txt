@@ -16,14 +16,15 @@ endfunction()
 
 muster_test(common_test
   SOURCES
-    common/histogram_test.cc common/layout_test.cc common/made_groups_test.cc common/text_test.cc
-    kernels/scalar_test.cc worker/ipc/lock_free_test.cc
+    common/histogram_test.cc common/layout_test.cc common/lending_test.cc
+    common/made_groups_test.cc common/text_test.cc kernels/scalar_test.cc worker/ipc/lock_free_test.cc
   LIBRARIES muster_common)
 
 # One suite, for the CPU and for whichever GPU the build has: simulated or real.
 muster_test(library_test
   SOURCES
-    support/ranks/harness.cc support/ranks/trials.cc worker/lib/ep/dispatch_error_test.cc
+    support/ranks/harness.cc support/ranks/trials.cc worker/lib/ep/balance_error_test.cc
+    worker/lib/ep/balance_test.cc worker/lib/ep/dispatch_error_test.cc
     worker/lib/ep/dispatch_test.cc worker/lib/ep/fp8_test.cc worker/lib/ep/load_test.cc
     worker/lib/ep/overlap_test.cc worker/lib/ep/scratch_test.cc worker/lib/ep/static_test.cc
     worker/lib/ep/transport_test.cc

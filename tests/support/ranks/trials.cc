@@ -5,7 +5,6 @@
 #endif
 
 namespace muster::test {
-namespace {
 
 Problem RandomProblem(int num_ranks, std::mt19937& random, const Variation& vary) {
   Problem problem = {.num_experts = num_ranks * Pick(random, {1, 2, 3, 40}),
@@ -23,8 +22,6 @@ Problem RandomProblem(int num_ranks, std::mt19937& random, const Variation& vary
   problem.AddTokens(counts, bad_ids ? Skew::kSomeBad : skew, random);
   return problem;
 }
-
-}  // namespace
 
 int Pick(std::mt19937& random, std::initializer_list<int> options) {
   return options.begin()[random() % options.size()];

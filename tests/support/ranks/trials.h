@@ -12,6 +12,7 @@ using Variation = std::function<void(Problem&, std::mt19937&)>;
 inline constexpr int kMostTokens = 70;
 
 int Pick(std::mt19937& random, std::initializer_list<int> options);
+Problem RandomProblem(int num_ranks, std::mt19937& random, const Variation& vary);
 // Static mode, with a capacity that is too small as often as not.
 void MakeStatic(Problem& problem, std::mt19937& random);
 

@@ -109,6 +109,63 @@ TEST_F(GpuCost, OnlyAnEagerDispatchWaitsAndItWaitsOnce) {
   });
 }
 
+// Every token is for rank 0's expert, which it lends to both of the others.
+std::map<std::string, sim::Counters> CostsOfBalancing(Rank& r, const ExpertParallel& experts) {
+  const Tensor tokens = r.Zeros(kFloat, 6, 8);
+  const Tensor ids = r.Zeros(DType::kInt32, 6);
+  const Tensor weights = r.Zeros(kFloat, 6);
+  const Tensor first = r.Zeros(kFloat, 1, 1024);
+  const Tensor second = r.Zeros(DType::kBFloat16, 1, 2048);
+  const ExpertWeights both = {first, second};
+  const CallOptions& call = r.call;
+  Plan plan;
+  std::map<std::string, sim::Counters> costs = {
+      {"dispatch", CostOf([&] { plan = Must(experts.Dispatch(tokens, ids, weights, call)).plan; })},
+      {"dispatch and lend",
+       CostOf([&] { Must(experts.Dispatch(tokens, ids, weights, call, both)); })},
+      {"replay", CostOf([&] { Must(experts.Dispatch(tokens, plan, weights, call)); })},
+      {"replay and lend",
+       CostOf([&] { Must(experts.Dispatch(tokens, plan, weights, call, both)); })},
+      {"combine", CostOf([&] { Must(experts.Combine(tokens, plan, weights, call)); })},
+      {"of combine",
+       CostOf([&] { Must(experts.CombineBackward(tokens, tokens, plan, weights, call)); })},
+      {"of dispatch", CostOf([&] { Must(experts.DispatchBackward(tokens, plan, weights, call)); })},
+      {"borrow", CostOf([&] { Must(experts.Borrow(both, plan, call)); })},
+      {"of borrow", CostOf([&] { Must(experts.BorrowBackward(both, plan, call)); })},
+      {"started", CostOf([&] { Must(experts.StartBorrow(both, plan, call).Wait()); })},
+      {"of started", CostOf([&] { Must(experts.StartBorrowBackward(both, plan, call).Wait()); })}};
+  EXPECT_EQ(plan.num_loans(), 2);
+  return costs;
+}
+
+TEST_F(GpuCost, ABalancedDispatchWaitsOnceAndBorrowingNever) {
+  for (const std::vector<int>& hosts : {std::vector{0, 0, 0}, {0, 1, 1}}) {
+    const ScopedHosts placed(hosts);
+    Run(3, [](Rank& r) {
+      for (const Transport transport : {Transport::kNetwork, Transport::kPeer}) {
+        const ExpertParallel experts = r.Experts(
+            {.num_experts = 3, .transport = transport, .spare_experts = 1, .loan_cost = {{1, 1}}});
+        if (transport == Transport::kPeer) CostsOfBalancing(r, experts);  // It makes the slabs.
+        const int64_t connections = sim::NumConnections(r.rank);
+        for (const auto& [op, cost] : CostsOfBalancing(r, experts)) {
+          EXPECT_EQ(cost.host_syncs, op.starts_with("dispatch") ? 1 : 0) << op;
+        }
+        EXPECT_EQ(sim::NumConnections(r.rank), connections);
+      }
+    });
+  }
+}
+
+TEST_F(GpuCost, AnExpertsWeightsCrossOnceForEachLoanAndInOneExchange) {
+  Run(3, [](Rank& r) {
+    auto costs = CostsOfBalancing(
+        r, r.Experts({.num_experts = 3, .spare_experts = 1, .loan_cost = {{1, 1}}}));
+    for (const char* op : {"borrow", "of borrow"}) EXPECT_EQ(costs[op].collectives, 1) << op;
+    EXPECT_EQ(costs["borrow"].bytes_sent / 8192, r.rank == 0 ? 2 : 0);
+    EXPECT_EQ(costs["of borrow"].bytes_sent / 8192, r.rank == 0 ? 0 : 1);
+  });
+}
+
 TEST_F(GpuCost, AStaticLayerReturnsWhileTheDeviceIsPaused) {
   std::barrier all(3);
   Run(3, [&](Rank& r) {
