@@ -217,5 +217,6 @@ def test_the_selftest_passes_on_four_ranks(job, record_property):
     report = json.loads(text)
     record_property("checks", len(report["checks"]))
     assert (report["passed"], report["world"], report["device"]) == (True, 4, DEVICE)
+    assert "balancing" in [check["name"] for check in report["checks"]]
     assert report["shares_gpus"] == (not IS_REHEARSAL)
     assert bool(report["bandwidth"]) == IS_REHEARSAL

@@ -1,4 +1,4 @@
-"""The Python package on two ranks and a real communicator. The checks are in jobs/checks.py.
+"""The Python package on two ranks and a real communicator. The checks are in jobs/.
 
 The tests of a class share their ranks, which the last of them ends.
 """
@@ -11,6 +11,7 @@ from gpu_job import CLOCK, needs_gpu
 
 in_both_modes = pytest.mark.parametrize("static", [False, True], ids=["eager", "static"])
 for_calls_that_never_wait = pytest.mark.parametrize("case", ["loss", "static_step"])
+for_each_form_of_borrowing = pytest.mark.parametrize("form", ["lend", "borrow", "start_borrow"])
 
 
 @pytest.fixture(scope="class")
@@ -99,6 +100,21 @@ class TestInAJob:
     def test_a_plan_may_be_dropped_while_another_stream_still_needs_it(self, ranks, static):
         ranks.run("plan_dropped_early", static=static)
 
+    @for_each_form_of_borrowing
+    @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+    def test_a_balanced_layer_matches_an_unbalanced_one(self, ranks, dtype, form):
+        ranks.run("balancing.autograd", dtype=dtype, form=form)
+
+    @needs_gpu("sync debug mode")
+    @for_each_form_of_borrowing
+    def test_pytorch_sees_no_synchronisation_in_a_balanced_step(self, ranks, form):
+        ranks.run("balancing.under_sync_debug_mode", form=form)
+
+    @needs_gpu("streams")
+    @for_each_form_of_borrowing
+    def test_borrowing_returns_while_the_gpu_is_held(self, ranks, form):
+        ranks.run("balancing.while_the_gpu_is_held", form=form)
+
     @needs_gpu("graphs")
     def test_a_static_step_in_a_graph(self, ranks):
         ranks.run("graph")
@@ -108,6 +124,9 @@ class TestInAJob:
 
     def test_calls_beside_ddps_all_reduces(self, ranks):
         ranks.run("beside_ddp")
+
+    def test_the_default_lends_and_a_loans_cost_is_recorded(self, ranks, record):
+        record(ranks.run("balancing.cost_of_a_loan"))
 
     def test_the_job_ends_cleanly(self, ranks):
         assert ranks.end() == [0, 0]

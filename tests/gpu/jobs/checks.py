@@ -218,7 +218,7 @@ def losses():
 
 
 @contextmanager
-def _syncs_forbidden():
+def syncs_forbidden():
     torch.cuda.set_sync_debug_mode("error")
     try:
         yield
@@ -228,7 +228,7 @@ def _syncs_forbidden():
 
 def under_sync_debug_mode(case):
     call, check = _CASES[case]()
-    with _syncs_forbidden():
+    with syncs_forbidden():
         result = call()
         with pytest.raises(RuntimeError, match="synchronizing"):
             torch.ones(1, device=DEVICE).item()

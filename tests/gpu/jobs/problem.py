@@ -44,13 +44,15 @@ class Problem:
     def inputs(self):
         return self.tokens, self.ids, self.weights
 
-    def run_experts(self, rows, plan):
+    def run_experts(self, rows, plan, gains=None):
+        """`gains` has a row for each of the plan's blocks. By default they are the rank's own."""
+        gains = self.gains if gains is None else gains
         if len(rows) == 0:
             return torch.empty(0, device=DEVICE)  # It has no graph, and not even the right shape.
         counts = plan.device_rows_per_expert
         places = torch.arange(len(rows), device=DEVICE)[:, None] - (counts.cumsum(0) - counts)
         is_of_expert = (places >= 0) & (places < counts)
-        return torch.tanh(rows * (is_of_expert[..., None] * self.gains).sum(1)).to(rows.dtype)
+        return torch.tanh(rows * (is_of_expert[..., None] * gains).sum(1)).to(rows.dtype)
 
     def layer(self, experts, tokens):
         rows, row_weights, plan = experts.dispatch(tokens, self.ids, self.weights)

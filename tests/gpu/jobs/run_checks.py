@@ -1,11 +1,14 @@
-"""Runs each function of checks.py that its test orders, and notes how that went."""
+"""Runs each function that its test orders, and notes how that went.
+
+A plain name is one of checks.py's, and `balancing.NAME` one of balancing.py's.
+"""
 
 import faulthandler
+import importlib
 import itertools
 import os
 import traceback
 
-import checks
 import muster
 import torch.distributed as dist
 from rank import RANK, join, note, synchronize, wait_for_order
@@ -15,9 +18,11 @@ def run(name, arguments, seconds):
     """Returns the check's figures, its error, and whether another can follow it."""
     print(f"Rank {RANK} begins {name}({arguments})")
     faulthandler.dump_traceback_later(seconds - 1)
+    module, _, function = name.rpartition(".")
     try:
         try:
-            figures, error = getattr(checks, name)(**arguments), None
+            check = getattr(importlib.import_module(module or "checks"), function)
+            figures, error = check(**arguments), None
         except AssertionError:
             figures, error = None, traceback.format_exc()
             print(error)
