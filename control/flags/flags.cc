@@ -174,6 +174,9 @@ void AddAgentFlags(CLI::App& app, AgentOptions& options) {
       ->type_name("FILE");
   app.add_option("--steps", options.steps, "For the built-in trainer. 0 is until stopped [0]")
       ->check(CLI::Range(int64_t{0}, INT64_MAX).description(""));
+  app.add_option("--spare-experts", options.spare_experts,
+                 "Balance the built-in trainer: how many experts each rank may borrow [0]")
+      ->check(CLI::Range(0, kMaxTrainerSpareExperts).description(""));
   AddGraceFlag(app, options.grace_seconds, "600 after a stop, and no limit after a signal");
   app.add_option("--snapshot-memory", options.snapshot_bytes,
                  "The most for this host's snapshots, such as 200G [half of its memory]")

@@ -22,6 +22,9 @@ inline constexpr double kMaxGraceSeconds = 1e9;
 inline constexpr int kDefaultStallAfterSeconds = 300;
 inline constexpr int kDefaultRestartsOnStall = 10;
 
+// The built-in trainer's model has no more experts to lend.
+inline constexpr int kMaxTrainerSpareExperts = 8;
+
 // How every program finds its job.
 struct JobOptions {
   std::string folder;
@@ -68,6 +71,7 @@ struct AgentOptions {
   std::string log_dir;
   std::optional<std::string> data;
   std::optional<int64_t> steps;
+  std::optional<int> spare_experts;
   std::optional<double> grace_seconds;
   std::optional<uint64_t> snapshot_bytes;
   bool is_spare = false;

@@ -34,7 +34,7 @@ int main(int argc, char** argv) {
       app.add_flag("--guests")
           ->description("Another launcher starts the workers, as under `muster exec`");
   is_external->excludes(is_spare, replaceable, app.get_option("--share-gpus"),
-                        app.get_option("--grace"));
+                        app.get_option("--grace"), app.get_option("--spare-experts"));
   app.add_option("--launcher-fd", external.launcher_fd)->needs(is_external)->group("");
   app.add_option("--detach-at", external.detach_at)->needs(is_external)->group("");
   if (const std::optional<int> status = ParseFlags(app, argc, argv, &options.command)) {

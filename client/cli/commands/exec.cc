@@ -11,8 +11,8 @@ class ExecCommand final : public LaunchCommand {
       : LaunchCommand(context, "The daemon, which runs on the first node", "This host's agent") {
     app_.footer("With no layout, it takes that of Megatron-Core, DeepSpeed or a DeviceMesh.");
     Remove(daemon_flags_, {"--world", "--max-restarts", "--host-timeout"});
-    Remove(agent_flags_,
-           {"--nproc", "--share-gpus", "--data", "--steps", "--log-dir", "--observe", "--grace"});
+    Remove(agent_flags_, {"--nproc", "--share-gpus", "--data", "--steps", "--spare-experts",
+                          "--log-dir", "--observe", "--grace"});
     app_.add_flag("--require", is_required_, "Fail if Muster cannot start, and run nothing");
   }
 

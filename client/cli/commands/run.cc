@@ -20,6 +20,9 @@ class RunCommand final : public LaunchCommand {
     if (!has_world() && !agent_.nproc) {
       return absl::InvalidArgumentError("`muster run` needs -n, the number of workers");
     }
+    if (agent_.spare_experts > 0 && agent_.command.empty() && daemon_.layout.ep == 1) {
+      return absl::InvalidArgumentError("--spare-experts needs an --ep of 2 or more");
+    }
     launch::RunRequest request = Request();
     if (!has_world()) request.layout.world = request.num_workers;
     // Under srun, the tasks that share a world share the first one's daemon.
@@ -39,6 +42,7 @@ class RunCommand final : public LaunchCommand {
 const bool kRunIsListed = List<RunCommand>(
     {"run", Section::kStart, "Start a daemon and this host's workers, and wait for the job",
      "muster run -n 4 --ep 4 --data book.txt --steps 100\n"
+     "muster run -n 4 --ep 4 --spare-experts 1\n"
      "muster run -n 4 --ep 4 --share-gpus\n"
      "muster run -n 8 --tp 2 -- python train.py"});
 

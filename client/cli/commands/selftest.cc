@@ -46,7 +46,8 @@ class SelftestCommand final : public LaunchCommand {
     app_.footer("With no layout, all ranks are one ep group. For several hosts, run it on each.");
     Remove(daemon_flags_,
            {"--max-restarts", "--stall-after", "--fresh", "--profile-config", "--profile"});
-    Remove(agent_flags_, {"--data", "--steps", "--log-dir", "--observe", "--step-on"});
+    Remove(agent_flags_,
+           {"--data", "--steps", "--spare-experts", "--log-dir", "--observe", "--step-on"});
     app_.add_option("--engine", engine_, "The engine of dispatch and combine [muster]")
         ->transform(CLI::IsMember({"muster", "nccl_ep"}, CLI::ignore_case));
     app_.add_option("--transport", transport_, "How the ranks of a host reach each other [auto]")

@@ -1,8 +1,10 @@
 #include "worker/programs/trainer/trainer.h"
 
+#include <fstream>
 #include <numeric>
 
 #include "tests/support/ranks/harness.h"
+#include "tests/support/ranks/selections.h"
 
 namespace muster::test {
 namespace {
@@ -10,27 +12,46 @@ namespace {
 using trainer::Corpus;
 using trainer::Model;
 
+// Mostly one byte, so that even an untrained router has favourites.
+Corpus Lopsided() {
+  const TemporaryFolder folder;
+  {
+    std::ofstream text(folder.path() / "text");
+    for (char letter = 'a'; letter <= 'z'; ++letter) text << letter << std::string(19, '.');
+  }
+  return Must(Corpus::Open(folder.path() / "text"));
+}
+
 // Only rank 0 hears them.
-std::vector<float> LossesOf(Rank& r) {
+std::vector<float> LossesOf(Rank& r, const Corpus& corpus, int spare_experts = 0) {
   std::vector<float> losses;
-  trainer::TrainOptions options = {.steps = 3};
+  trainer::TrainOptions options = {.steps = 3, .spare_experts = spare_experts};
   if (r.rank == 0) options.log = [&](int64_t /*step*/, float loss) { losses.push_back(loss); };
-  Must(trainer::Train(*r.session, Corpus(), options));
+  Must(trainer::Train(*r.session, corpus, options));
   EXPECT_EQ(r.session->step(), 3);
   return losses;
+}
+
+// Runs `work`, and closes the session. Gradients come home only in a step that has lent an expert.
+bool Lends(Rank& r, const std::function<void()>& work) {
+  Select(r, Listing({"ep_borrow_backward"}));
+  work();
+  return !Finish(r).empty();
 }
 
 class Trainer : public OnEachDevice {
  protected:
   // That rank is on the CPU, if the build has that back end.
-  static void ExpectTheLossesOfOneRank(const LayoutSpec& layout) {
+  static void ExpectTheLossesOfOneRank(const LayoutSpec& layout, const Corpus& corpus = {},
+                                       int spare_experts = 0) {
     std::vector<float> wanted;
-    RunRanks(AvailableDevices()[0], {}, [&](Rank& r) { wanted = LossesOf(r); });
+    RunRanks(AvailableDevices()[0], {}, [&](Rank& r) { wanted = LossesOf(r, corpus); });
     if (IsSkipped()) return;
     ASSERT_EQ(wanted.size(), 2);
     EXPECT_LT(wanted[1], wanted[0]);
     RunRanks(GetParam(), layout, [&](Rank& r) {
-      const std::vector<float> got = LossesOf(r);
+      std::vector<float> got;
+      EXPECT_EQ(Lends(r, [&] { got = LossesOf(r, corpus, spare_experts); }), spare_experts > 0);
       if (r.rank != 0) return;
       EXPECT_THAT(got, ::testing::Pointwise(::testing::FloatNear(1e-4F), wanted));
     });
@@ -64,6 +85,69 @@ TEST_P(Trainer, ItGoesOnFromACheckpointAsIfItHadNotStopped) {
 
 TEST_P(Trainer, ReplicasAndUnevenSharesChangeNoLoss) {
   ExpectTheLossesOfOneRank({.world = 6, .tp = 2, .ep = 3, .etp = 1});
+}
+
+TEST_P(Trainer, BalancingChangesNoLoss) {
+  ExpectTheLossesOfOneRank({.world = 4, .tp = 2, .cp = 2, .ep = 4, .etp = 1}, Lopsided(),
+                           /*spare_experts=*/1);
+}
+
+// Adam hides a gradient of the wrong size from the loss. The two replicas get different plans.
+TEST_P(Trainer, BalancingChangesNoGradientAndRepeatsExactly) {
+  RunRanks(GetParam(), {.world = 6, .cp = 2, .ep = 3}, [](Rank& r) {
+    const trainer::Share positions = {r.session->GetSequenceParallelRank(), 2};
+    const auto batch = r.rank == 5 ? trainer::Batch() : Lopsided().Sample(r.rank, {}, positions);
+    const auto engine = Must(trainer::Engine::Create(r.session->device()));
+    const auto gradients_with = [&](int spare_experts) {
+      Model model = Must(Model::Create(*r.session, *engine, spare_experts));
+      Must(model.ComputeGradients(batch));
+      std::vector<float> all;
+      for (const Tensor& part : {model.dense().gradients, model.experts().gradients}) {
+        all.resize(all.size() + part.size());
+        Must(engine->CopyAndWait(&all.end()[-part.size()], part.data(),
+                                 part.size() * sizeof(float)));
+      }
+      return all;
+    };
+    const bool has_lent = Lends(r, [&] {
+      const std::vector<float> balanced = gradients_with(2);
+      EXPECT_THAT(balanced, ::testing::Pointwise(::testing::FloatNear(1e-6F), gradients_with(0)));
+      EXPECT_EQ(balanced, gradients_with(2));
+    });
+    EXPECT_TRUE(has_lent);
+  });
+}
+
+TEST_P(Trainer, ACheckpointLoadsWithOrWithoutBalancing) {
+  if (std::getenv("MUSTER_TEST_PROCESSES") != nullptr) {
+    GTEST_SKIP() << "needs ranks that share a folder";
+  }
+  for (const bool is_written_balanced : {true, false}) {
+    const TemporaryFolder folder;
+    std::vector<float> losses;
+    for (const bool is_balanced : {is_written_balanced, !is_written_balanced}) {
+      RunRanks(GetParam(), {.world = 3, .ep = 3}, [&](Rank& r) {
+        trainer::TrainOptions options = {.steps = 2,
+                                         .spare_experts = is_balanced ? 1 : 0,
+                                         .checkpoint = folder.path() / "file",
+                                         .checkpoint_every = 1};
+        if (r.rank == 0)
+          options.log = [&](int64_t /*step*/, float loss) { losses.push_back(loss); };
+        EXPECT_EQ(Lends(r, [&] { Must(trainer::Train(*r.session, Lopsided(), options)); }),
+                  is_balanced);
+      });
+      if (IsSkipped()) return;
+    }
+    ASSERT_EQ(losses.size(), 3);  // The second run has only step 1.
+    EXPECT_NEAR(losses[2], losses[1], 1e-5);
+  }
+}
+
+TEST_P(Trainer, BalancingOneRankIsRefused) {
+  Run(1, [](Rank& r) {
+    EXPECT_THAT(trainer::Train(*r.session, Corpus(), {.steps = 1, .spare_experts = 1}).message(),
+                ::testing::HasSubstr("--spare-experts needs an --ep of 2"));
+  });
 }
 
 RUN_ON_EACH_DEVICE(Trainer);

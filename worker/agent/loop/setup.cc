@@ -29,19 +29,27 @@ absl::Status CheckData(const std::string& path) {
   return fs::file_size(path, error) == 0 ? refuse("is empty") : absl::OkStatus();
 }
 
+// Those that were given, each followed by its value.
+std::vector<std::string> TrainerFlags(const AgentOptions& options) {
+  std::vector<std::string> flags;
+  if (options.data) flags.insert(flags.end(), {"--data", *options.data});
+  if (options.steps) flags.insert(flags.end(), {"--steps", std::to_string(*options.steps)});
+  if (options.spare_experts) {
+    flags.insert(flags.end(), {"--spare-experts", std::to_string(*options.spare_experts)});
+  }
+  return flags;
+}
+
 absl::StatusOr<std::vector<std::string>> ChooseCommand(const AgentOptions& options) {
   std::vector<std::string> command = options.command;
-  if (!command.empty() && (options.data || options.steps)) {
-    return absl::InvalidArgumentError(StrCat(options.data ? "--data" : "--steps",
-                                             " is for the built-in trainer, not for a COMMAND"));
-  }
+  const std::vector<std::string> flags = TrainerFlags(options);
   if (command.empty()) {
-    command = {ShippedProgram("libexec/muster-trainer"), "--steps",
-               std::to_string(options.steps.value_or(0))};
-    if (options.data) {
-      MUSTER_RETURN_IF_ERROR(CheckData(*options.data));
-      command.insert(command.end(), {"--data", *options.data});
-    }
+    if (options.data) MUSTER_RETURN_IF_ERROR(CheckData(*options.data));
+    command = {ShippedProgram("libexec/muster-trainer")};
+    command.insert(command.end(), flags.begin(), flags.end());
+  } else if (!flags.empty()) {
+    return absl::InvalidArgumentError(
+        StrCat(flags[0], " is for the built-in trainer, not for a COMMAND"));
   }
   MUSTER_RETURN_IF_ERROR(FindCommand(command[0]).status());
   return command;

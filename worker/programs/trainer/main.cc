@@ -1,4 +1,5 @@
-// What muster-worker runs when it is given no COMMAND. The agent has checked the arguments.
+// What muster-worker runs when it is given no COMMAND.
+#include <charconv>
 #include <cinttypes>
 #include <cstdio>
 #include <cstdlib>
@@ -20,17 +21,31 @@ std::filesystem::path CheckpointFile() {
   return std::filesystem::path(folder) / (std::string("trainer-") + job + ".checkpoint");
 }
 
+template <typename Int>
+Result<Int> ReadCount(std::string_view flag, std::string_view text, Int most) {
+  Int count = 0;
+  const char* end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, count);
+  if (error == std::errc() && stop == end && count >= 0 && count <= most) return count;
+  return Status(StatusCode::kInvalidArgument, std::string(flag) + " is '" + std::string(text) +
+                                                  "', not a number from 0 to " +
+                                                  std::to_string(most));
+}
+
 Status Run(std::span<char*> arguments, std::optional<Session>& session) {
   Corpus corpus;
   TrainOptions options = {.checkpoint = CheckpointFile()};
   for (; !arguments.empty(); arguments = arguments.subspan(2)) {
     const std::string_view flag = arguments.size() >= 2 ? arguments[0] : "";
     if (flag == "--steps") {
-      options.steps = std::strtoll(arguments[1], nullptr, 10);
+      MUSTER_ASSIGN_OR_RETURN(options.steps, ReadCount(flag, arguments[1], INT64_MAX));
+    } else if (flag == "--spare-experts") {
+      MUSTER_ASSIGN_OR_RETURN(options.spare_experts, ReadCount<int>(flag, arguments[1], kExperts));
     } else if (flag == "--data") {
       MUSTER_ASSIGN_OR_RETURN(corpus, Corpus::Open(arguments[1]));
     } else {
-      return {StatusCode::kInvalidArgument, "usage: muster-trainer [--steps N] [--data FILE]"};
+      return {StatusCode::kInvalidArgument,
+              "usage: muster-trainer [--steps N] [--data FILE] [--spare-experts N]"};
     }
   }
 

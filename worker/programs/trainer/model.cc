@@ -13,8 +13,16 @@ constexpr int64_t kDownAt = kHidden * kExpertHidden;
 constexpr int64_t kExpertSize = 2 * kDownAt;
 
 constexpr float kLearningRate = 0.01F;
+// On both devices. A GPU's default is more rows than the whole batch has, and would lend nothing.
+constexpr LoanCost kLoanCost = {.inside_host = 32, .between_hosts = 128};
 
 float* Floats(const Tensor& tensor) { return tensor.data<float>(); }
+
+// The weights, or their gradients, for a block of a plan's rows. The spare slots' blocks come last.
+float* OfBlock(int64_t block, const Tensor& own, const Tensor& borrowed) {
+  return block < own.rows ? Floats(own) + block * kExpertSize
+                          : Floats(borrowed) + (block - own.rows) * kExpertSize;
+}
 
 Result<Tensor> Allocate(const Group& group, Stream stream, int64_t rows, int64_t cols,
                         DType dtype) {
@@ -25,13 +33,14 @@ Result<Tensor> Allocate(const Group& group, Stream stream, int64_t rows, int64_t
   return tensor;
 }
 
-Result<Model::Parameters> NewParameters(Engine& engine, const Group& holders, int64_t size,
-                                        float gradient_scale) {
+Result<Model::Parameters> NewParameters(Engine& engine, const Group& holders, int64_t rows,
+                                        int64_t cols, float gradient_scale) {
   Model::Parameters parameters = {holders, gradient_scale};
   for (Tensor* tensor :
        {&parameters.weights, &parameters.gradients, &parameters.means, &parameters.squares}) {
-    MUSTER_ASSIGN_OR_RETURN(*tensor, Allocate(holders, engine.stream(), size, 1, DType::kFloat32));
-    MUSTER_RETURN_IF_ERROR(engine.Run(size, Zero{Floats(*tensor)}));
+    MUSTER_ASSIGN_OR_RETURN(*tensor,
+                            Allocate(holders, engine.stream(), rows, cols, DType::kFloat32));
+    MUSTER_RETURN_IF_ERROR(engine.Run(tensor->size(), Zero{Floats(*tensor)}));
   }
   return parameters;
 }
@@ -43,6 +52,7 @@ struct Model::Activations {
   const int32_t* contexts() const { return batch.data<int32_t>(); }
   const int32_t* targets() const { return contexts() + x.rows * kContext; }
   const int32_t* mask() const { return targets() + x.rows; }
+  const Tensor& borrowed() const { return dispatched.borrowed[0]; }
 
   Tensor batch;
   Tensor x;
@@ -55,23 +65,28 @@ struct Model::Activations {
   Tensor probabilities;
 };
 
-Result<Model> Model::Create(Session& session, Engine& engine) {
+Result<Model> Model::Create(Session& session, Engine& engine, int spare_experts) {
   MUSTER_ASSIGN_OR_RETURN(const Group data_group, session.GetGroup(kGroups[0]));
   MUSTER_ASSIGN_OR_RETURN(const Group expert_group, session.GetGroup(kGroups[1]));
   MUSTER_ASSIGN_OR_RETURN(const Group expert_replicas, session.GetGroup(kGroups[2]));
-  // Experts that the router never picks make the count divisible by any ep.
   const int ep = expert_group.size();
+  if (spare_experts > 0 && ep == 1) {
+    return Status(StatusCode::kInvalidArgument, "--spare-experts needs an --ep of 2 or more");
+  }
+  // Experts that the router never picks make the count divisible by any ep.
   const int per_rank = static_cast<int>((kExperts + ep - 1) / ep);
-  MUSTER_ASSIGN_OR_RETURN(
-      ExpertParallel routing,
-      ExpertParallel::Create(expert_group,
-                             {.num_experts = per_rank * ep, .name = "moe", .handles_etp = true}));
+  MUSTER_ASSIGN_OR_RETURN(ExpertParallel routing,
+                          ExpertParallel::Create(expert_group, {.num_experts = per_rank * ep,
+                                                                .name = "moe",
+                                                                .handles_etp = true,
+                                                                .spare_experts = spare_experts,
+                                                                .loan_cost = kLoanCost}));
 
-  MUSTER_ASSIGN_OR_RETURN(Parameters dense, NewParameters(engine, data_group, kDenseSize, 1));
+  MUSTER_ASSIGN_OR_RETURN(Parameters dense, NewParameters(engine, data_group, kDenseSize, 1, 1));
   // Every tp rank sends the experts the same tokens, so between them they see each token tp times.
   const float share = 1.0F / static_cast<float>(session.GetTensorParallelWorldSize());
   MUSTER_ASSIGN_OR_RETURN(Parameters experts,
-                          NewParameters(engine, expert_replicas, per_rank * kExpertSize, share));
+                          NewParameters(engine, expert_replicas, per_rank, kExpertSize, share));
   Model model(engine, std::move(routing), std::move(dense), std::move(experts));
   MUSTER_RETURN_IF_ERROR(model.Initialize());
   return model;
@@ -134,7 +149,8 @@ Result<Loss> Model::Forward(const Batch& batch, Activations& kept) const {
       tokens, Route{scores, kept.mask(), kept.expert_ids.data<int32_t>(), Floats(expert_weights)}));
 
   MUSTER_ASSIGN_OR_RETURN(kept.dispatched,
-                          routing_.Dispatch(kept.x, kept.expert_ids, expert_weights, call()));
+                          routing_.Dispatch(kept.x, kept.expert_ids, expert_weights, call(),
+                                            /*lend=*/{experts_.weights}));
   MUSTER_RETURN_IF_ERROR(RunExperts(kept));
   MUSTER_ASSIGN_OR_RETURN(kept.y, routing_.Combine(kept.expert_outputs, kept.dispatched.plan,
                                                    kept.dispatched.weights, call()));
@@ -193,8 +209,8 @@ Status Model::RunExperts(Activations& kept) const {
   const Plan& plan = kept.dispatched.plan;
   MUSTER_ASSIGN_OR_RETURN(kept.expert_hidden, NewTensor(plan.num_rows(), kExpertHidden));
   MUSTER_ASSIGN_OR_RETURN(kept.expert_outputs, NewTensor(plan.num_rows(), kHidden));
-  const float* weights = Floats(experts_.weights);
-  for (int64_t first = 0; const int64_t rows : plan.rows_per_expert()) {
+  for (int64_t first = 0, block = 0; const int64_t rows : plan.rows_per_expert()) {
+    const float* weights = OfBlock(block, experts_.weights, kept.borrowed());
     const float* in = Floats(kept.dispatched.rows) + first * kHidden;
     float* hidden = Floats(kept.expert_hidden) + first * kExpertHidden;
     float* out = Floats(kept.expert_outputs) + first * kHidden;
@@ -202,7 +218,7 @@ Status Model::RunExperts(Activations& kept) const {
     MUSTER_RETURN_IF_ERROR(engine_->Run(rows * kExpertHidden, ZeroWhereNegative{hidden, hidden}));
     MUSTER_RETURN_IF_ERROR(Linear(hidden, rows, weights + kDownAt, kExpertHidden, kHidden, out));
     first += rows;
-    weights += kExpertSize;
+    ++block;
   }
   return {};
 }
@@ -211,9 +227,10 @@ Result<Tensor> Model::RunExpertsBackward(const Activations& kept, const Tensor& 
   const Plan& plan = kept.dispatched.plan;
   MUSTER_ASSIGN_OR_RETURN(const Tensor d_all_hidden, NewTensor(plan.num_rows(), kExpertHidden));
   MUSTER_ASSIGN_OR_RETURN(Tensor d_rows, NewTensor(plan.num_rows(), kHidden));
-  const float* weights = Floats(experts_.weights);
-  float* gradients = Floats(experts_.gradients);
-  for (int64_t first = 0; const int64_t rows : plan.rows_per_expert()) {
+  MUSTER_ASSIGN_OR_RETURN(const Tensor d_borrowed, NewTensor(kept.borrowed().rows, kExpertSize));
+  for (int64_t first = 0, block = 0; const int64_t rows : plan.rows_per_expert()) {
+    const float* weights = OfBlock(block, experts_.weights, kept.borrowed());
+    float* gradients = OfBlock(block, experts_.gradients, d_borrowed);
     const float* hidden = Floats(kept.expert_hidden) + first * kExpertHidden;
     float* d_hidden = Floats(d_all_hidden) + first * kExpertHidden;
     MUSTER_RETURN_IF_ERROR(LinearBackward(hidden, rows, weights + kDownAt, kExpertHidden, kHidden,
@@ -224,10 +241,18 @@ Result<Tensor> Model::RunExpertsBackward(const Activations& kept, const Tensor& 
                                           weights, kHidden, kExpertHidden, d_hidden, gradients,
                                           Floats(d_rows) + first * kHidden));
     first += rows;
-    weights += kExpertSize;
-    gradients += kExpertSize;
+    ++block;
   }
+  MUSTER_RETURN_IF_ERROR(ReturnGradients(d_borrowed, plan));
   return d_rows;
+}
+
+// Each replica has a plan of its own, so this must come before the sum over them.
+Status Model::ReturnGradients(const Tensor& d_borrowed, const Plan& plan) const {
+  if (plan.num_loans() == 0) return {};
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<Tensor> d_lent,
+                          routing_.BorrowBackward({d_borrowed}, plan, call()));
+  return engine_->Run(d_lent[0].size(), AddInto{Floats(experts_.gradients), Floats(d_lent[0])});
 }
 
 Result<Tensor> Model::NewTensor(int64_t rows, int64_t cols, DType dtype) const {

@@ -27,7 +27,7 @@ class Model {
   };
 
   // Collective. The engine must outlive the model.
-  static Result<Model> Create(Session& session, Engine& engine);
+  static Result<Model> Create(Session& session, Engine& engine, int spare_experts = 0);
 
   // Returns the global batch's loss, on the device, and leaves its gradients. Collective.
   Result<Tensor> ComputeGradients(const Batch& batch);
@@ -51,6 +51,7 @@ class Model {
   Status Backward(const Loss& loss, Activations& kept) const;
   Status RunExperts(Activations& kept) const;
   Result<Tensor> RunExpertsBackward(const Activations& kept, const Tensor& d_outputs) const;
+  Status ReturnGradients(const Tensor& d_borrowed, const Plan& plan) const;
 
   CallOptions call() const { return {.stream = engine_->stream()}; }
   Result<Tensor> NewTensor(int64_t rows, int64_t cols, DType dtype = DType::kFloat32) const;

@@ -53,7 +53,7 @@ Status TakeSnapshot(Session& session, std::vector<SnapshotPart>& state, Stream s
 
 Status Train(Session& session, const Corpus& corpus, const TrainOptions& options) {
   MUSTER_ASSIGN_OR_RETURN(const auto engine, Engine::Create(session.device()));
-  MUSTER_ASSIGN_OR_RETURN(Model model, Model::Create(session, *engine));
+  MUSTER_ASSIGN_OR_RETURN(Model model, Model::Create(session, *engine, options.spare_experts));
   const Share sequences = {session.GetDataParallelRank(), session.GetDataParallelWorldSize()};
   const Share positions = {session.GetSequenceParallelRank(),
                            session.GetSequenceParallelWorldSize()};

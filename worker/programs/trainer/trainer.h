@@ -9,6 +9,9 @@ namespace muster::trainer {
 
 struct TrainOptions {
   int64_t steps = 0;  // 0 for no end.
+  // How many experts each rank may borrow in a step, to even out the rows. Snapshots and
+  // checkpoints do not depend on it.
+  int spare_experts = 0;
   // Given some steps' losses, ever more rarely, and the last. Each costs a wait for the device.
   std::function<void(int64_t step, float loss)> log;
   // Training is saved to this file every so many steps, and goes on from it if there is no
