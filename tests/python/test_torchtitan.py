@@ -3,6 +3,7 @@
 import titan_on_cpu as titan  # isort: skip
 
 import copy
+import json
 import runpy
 import sys
 from dataclasses import dataclass
@@ -15,19 +16,26 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch_remat as remat
+from loans import num_loans, recorded_plans
 from ranks import on_ranks
 from runs import results_of
+from torch.distributed.tensor import distribute_tensor
 from torch.testing import assert_close
-from torchtitan.config import ConfigLoader, OverrideConfig, apply_overrides
+from torch.utils._pytree import tree_leaves
+from torchtitan.config import ConfigLoader, OverrideConfig, apply_overrides, derive
 from torchtitan.config.transform import TokenDispatcherTransform, apply_transforms
+from torchtitan.config.transform.lora import LoRATransform
 from torchtitan.distributed import ParallelismContext
 from torchtitan.distributed.activation_remat import FullActivationRematConfig
 from torchtitan.models.common import config_utils
 from torchtitan.models.common.activation import Softmax
+from torchtitan.models.common.moe import RoutedExperts
 from torchtitan.models.common.moe import token_dispatcher as stock
+from torchtitan.models.gpt_oss.moe import GptOssGroupedLinear
 from torchtitan.quantization.utils import swap_token_dispatcher
 
 OVERRIDE = "muster.torchtitan.token_dispatcher"
+BALANCED = {"spare_experts": 2, "loan_cost": 0}
 HIDDEN = 16
 # The patterns of the regions that are saved, and of those that are recomputed all the same.
 POLICIES = {
@@ -73,9 +81,9 @@ def layer_config():
     )
 
 
-def overridden(config):
+def overridden(config, **settings):
     config = copy.deepcopy(config)
-    apply_overrides(OverrideConfig(imports=[OVERRIDE]), config)
+    apply_overrides(OverrideConfig(imports=[(OVERRIDE, settings)]), config)
     return config
 
 
@@ -152,6 +160,98 @@ def test_the_padding_of_quantised_experts_is_kept(rank):
     assert offsets[0].tolist() == [16, 32]
 
 
+def with_biases(config):
+    experts, normal = config.routed_experts, partial(torch.nn.init.normal_, std=0.3)
+    for name in ("w13", "w2"):
+        linear = getattr(experts, name)
+        layouts = linear.sharding_config.state_shardings
+        layouts["bias"] = layouts["weight"]
+        init = {"weight": normal, "bias": normal}
+        setattr(experts, name, derive(linear, GptOssGroupedLinear.Config, param_init=init))
+    return config
+
+
+@pytest.mark.usefixtures("in_fp32")
+@on_ranks(2)
+def test_a_balanced_layer_matches_under_each_remat_policy_and_repeats(rank):
+    context, config = parallelism(), with_biases(layer_config())
+    padded = copy.deepcopy(config)
+    swap_token_dispatcher(padded.routed_experts, pad_multiple=4)
+    cases = {  # The router's bias for each expert, and this rank's tokens.
+        "one hot expert": ([9, 0, 0, 0], 24),
+        "no rows": ([0, 0, -9, -9], 24 - 3 * rank),
+        "no tokens": ([0, 0, 0, 9], 24 * rank),
+        "padded": ([0, 0, -9, -9], 21),
+        "even": ([9, 0, 0, 9], 8),
+    }
+    with context.activate_spmd():
+        for case, (bias, num_tokens) in cases.items():
+            tokens = torch.randn(48, HIDDEN)[24 * rank :][:num_tokens]
+            balanced = overridden(padded if case == "padded" else config, **BALANCED)
+            for name, policy in POLICIES.items():
+                layers = [new_layer(each, context, policy) for each in (balanced, balanced, config)]
+                for layer in layers:
+                    layer.expert_bias_E[:] = torch.tensor(bias)
+                    gate = layer.router.gate  # Its own forward pass needs some tokens.
+                    gate.forward = partial(torch.nn.functional.linear, weight=gate.weight)
+                with recorded_plans() as plans:
+                    ours, again, theirs = (forward_and_backward(each, tokens) for each in layers)
+                assert (num_loans(plans) > 0) == (case != "even"), case
+                assert len(plans) == 2 * (1 + (name in ("full", "combine saved")))
+                message = f"{case}, {name}: {{}}".format
+                assert_close(ours, theirs, rtol=1e-5, atol=1e-4, msg=message)
+                assert_close(ours, again, rtol=0, atol=0, msg=message)
+
+
+@on_ranks(2)
+def test_a_balanced_layer_matches_in_bf16_when_frozen_and_without_gradients(rank, tmp_path):
+    context, tokens = parallelism(), torch.randn(2, 24, HIDDEN, dtype=torch.bfloat16)[rank]
+    with context.activate_spmd():
+        configs = overridden(layer_config(), **BALANCED), layer_config()
+        layers = [new_layer(each, context) for each in configs]
+        for layer in layers:
+            layer.expert_bias_E[2:] = -9
+            layer.routed_experts.w13.requires_grad_(False)
+            for parameter in layer.parameters():
+                parameter.data = parameter.data.bfloat16()
+        with recorded_plans() as plans:
+            ours, theirs = (forward_and_backward(layer, tokens) for layer in layers)
+            with torch.no_grad():
+                assert_close(layers[0].eval()(tokens), ours[0], rtol=0, atol=0)
+        torch.save(layers[0].state_dict(), tmp_path / str(rank))
+        layers[1].load_state_dict(torch.load(tmp_path / str(rank)), strict=True)
+    assert [plan.num_loans > 0 for plan in plans] == [True, True]
+    for got, wanted in zip(*map(tree_leaves, (ours, theirs)), strict=True):
+        assert_close(
+            got, wanted, rtol=0, atol=0 if wanted is None else wanted.abs().max().item() / 50
+        )
+
+
+class Gated(RoutedExperts):
+    @dataclass(kw_only=True, slots=True)
+    class Config(RoutedExperts.Config):
+        pass
+
+    def forward(self, x_TD, topk_scores_TK, topk_expert_ids_TK, routing_map_TE):
+        return super().forward(x_TD, topk_scores_TK, topk_expert_ids_TK, routing_map_TE).tanh()
+
+
+@on_ranks(2)
+def test_experts_that_cannot_be_lent_whole_are_refused_by_name(rank):
+    context, config = parallelism(), overridden(layer_config(), **BALANCED)
+    with context.activate_spmd():
+        layer = config.build()
+        layer._parallelize(context)
+        layer.routed_experts.w2.register_buffer("_sr_seed", torch.ones(1))  # As NVFP4 does.
+        with pytest.raises(muster.ArgumentError, match="spare_experts .* w2._sr_seed, which"):
+            layer.init_states()
+        config.routed_experts = derive(config.routed_experts, Gated.Config)
+        with pytest.raises(muster.ArgumentError, match="spare_experts .* Gated, whose forward"):
+            new_layer(config, context)
+        with pytest.raises(muster.ArgumentError, match="spare_experts is -1"):
+            new_layer(overridden(layer_config(), spare_experts=-1), context)
+
+
 class Custom(stock.AllToAllTokenDispatcher):
     @dataclass(kw_only=True, slots=True)
     class Config(stock.AllToAllTokenDispatcher.Config):
@@ -217,12 +317,23 @@ def test_a_torchtitan_with_other_modules_is_refused_by_its_version(monkeypatch):
         runpy.run_path(muster.torchtitan.__file__)
 
 
+@torch.no_grad()
+def make_experts_differ(model_parts):
+    """On the CPU all shards start the same, so the load would be even and any expert would do."""
+    seed = torch.Generator().manual_seed(0)
+    for parameter in (p for part in model_parts for p in part.parameters()):
+        noise = torch.randn(parameter.shape, generator=seed) / 50
+        mesh, placements = parameter.device_mesh, parameter.placements
+        parameter += distribute_tensor(noise, mesh, placements, src_data_rank=None)
+
+
 def train(config, folder, kind):
-    """Each step's loss and gradients."""
+    """Each step's loss and gradients, and the state that a checkpoint would have."""
     titan.make_up_for_gloo()
     config.dump_folder = str(folder)
     trainer = config.build()
     engine, steps, step = trainer.engine, [], trainer.engine.optim_step
+    make_experts_differ(engine.model_parts)
     modules = (module for part in engine.model_parts for module in part.modules())
     dispatchers = [each for each in modules if isinstance(each, stock.LocalTokenDispatcher)]
     assert {type(each) for each in dispatchers} == {kind}
@@ -232,30 +343,34 @@ def train(config, folder, kind):
 
     def record_and_step():
         parameters = (p for part in engine.model_parts for p in part.parameters())
-        steps.append([engine.loss.clone(), *(p.grad.to_local().clone() for p in parameters)])
+        learning = (p for p in parameters if p.requires_grad)
+        steps.append([engine.loss.clone(), *(p.grad.to_local().clone() for p in learning)])
         return step()
 
     engine.optim_step = record_and_step
-    with mock.patch("time.sleep"):  # It waits 2 s at its end.
+    with mock.patch("time.sleep"), recorded_plans() as plans:  # It waits 2 s at its end.
         trainer.train()
+    is_balanced = any(getattr(each, "spare_experts", 0) for each in dispatchers)
+    assert (num_loans(plans) > 0) == is_balanced
     trainer.close()
     assert len(steps) == 3
-    return steps
+    states = (each for part in engine.model_parts for each in part.state_dict().items())
+    return steps, {name: getattr(each, "_local_tensor", each) for name, each in states}
 
 
 def assert_same_training(size, ours, theirs, folder):
-    assert_close(
-        results_of(size, lambda: train(ours, folder, muster.torchtitan.MusterTokenDispatcher)),
-        results_of(size, lambda: train(theirs, folder, stock.AllToAllTokenDispatcher)),
-        rtol=1e-5,
-        atol=1e-6,
-    )
+    """`ours` is a list of recipes."""
+    wanted = results_of(size, partial(train, theirs, folder, stock.AllToAllTokenDispatcher))
+    for config in ours:
+        run = partial(train, config, folder, muster.torchtitan.MusterTokenDispatcher)
+        assert_close(results_of(size, run), wanted, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.usefixtures("in_fp32")
 def test_the_trainer_takes_it_from_the_command_line(tmp_path):
     recipe = ["--module", "titan_on_cpu", "--config", "expert_parallel"]
-    ours = ConfigLoader().load([*recipe, "--override", OVERRIDE])
+    overrides = OVERRIDE, f"{OVERRIDE}={json.dumps(BALANCED)}"
+    ours = [ConfigLoader().load([*recipe, "--override", each]) for each in overrides]
     assert_same_training(2, ours, ConfigLoader().load(recipe), tmp_path)
 
 
@@ -264,8 +379,11 @@ def test_the_trainer_takes_it_from_a_recipe_with_tensor_parallelism(tmp_path):
     theirs = titan.small_qwen3(expert_parallel_degree=2, tensor_parallel_degree=2)
     theirs.activation_remat = FullActivationRematConfig()
     theirs.debug.spmd_typechecking = True
-    transform = TokenDispatcherTransform(dispatcher=muster.torchtitan.MusterTokenDispatcher)
-    assert_same_training(4, apply_transforms(theirs, [transform]), theirs, tmp_path)
+    transform = partial(
+        TokenDispatcherTransform, dispatcher=muster.torchtitan.MusterTokenDispatcher
+    )
+    ours = [apply_transforms(theirs, [transform(kwargs=each)]) for each in ({}, BALANCED)]
+    assert_same_training(4, ours, theirs, tmp_path)
 
 
 @pytest.mark.usefixtures("in_fp32")
@@ -275,4 +393,26 @@ def test_the_trainer_matches_with_a_pipeline(tmp_path):
     )
     ours = copy.deepcopy(theirs)
     ours.override.imports.append(OVERRIDE)
-    assert_same_training(4, ours, theirs, tmp_path)
+    assert_same_training(4, [ours], theirs, tmp_path)
+
+
+@pytest.mark.usefixtures("in_fp32")
+def test_the_balanced_trainer_matches_with_lora_in_a_zero_bubble_pipeline(tmp_path):
+    """One factor of each adapter is lent, and all experts share the other."""
+    recipe = titan.small_qwen3(
+        num_layers=4,
+        expert_parallel_degree=2,
+        pipeline_parallel_degree=2,
+        num_pp_microbatches=2,
+        pipeline_parallel_schedule="InterleavedZeroBubble",
+    )
+    recipe.activation_remat = None  # torchtitan's own remat fails under this schedule.
+    lora = LoRATransform(
+        target_modules=["routed_experts.w13", "routed_experts.w2"],
+        expert_adapter_layout="shared_outer",
+        trainable_modules=["tok_embeddings", "norm"],  # Every stage needs something to train.
+    )
+    theirs = apply_transforms(recipe, [lora])
+    ours = copy.deepcopy(theirs)
+    ours.override.imports.append((OVERRIDE, BALANCED))
+    assert_same_training(4, [ours], theirs, tmp_path)

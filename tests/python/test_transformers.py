@@ -13,15 +13,20 @@ import transformers
 from deepspeed.utils import groups as deepspeed_groups
 from engines import as_if_launched, start_deepspeed
 from harness import ROOT
+from loans import num_loans, recorded_plans
 from packaging.version import Version
-from ranks import on_ranks, world
+from ranks import on_ranks, summed, world
 from torch.distributed import checkpoint
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, Trainer
 from transformers.distributed import DistributedConfig
+from transformers.distributed.expert_parallel import apply_expert_parallelism
 from transformers.integrations import deepspeed as integration
+from transformers.integrations import finegrained_fp8
 
 SIZES = {
     "vocab_size": 32,
@@ -40,6 +45,14 @@ CONFIGS = {
     # Its experts have biases, and transposed weights.
     "gpt_oss": transformers.GptOssConfig(**SIZES, num_local_experts=4, head_dim=8),
 }
+if hasattr(transformers, "ErgoConfig"):  # Each expert has a norm, in a submodule.
+    CONFIGS["ergo"] = transformers.ErgoConfig(
+        **SIZES,
+        num_experts=4,
+        num_dense_blocks=0,
+        moe_intermediate_size=8,
+        shared_intermediate_size=8,
+    )
 for each in CONFIGS.values():
     transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(each)]  # Imported before the forks.
 
@@ -121,15 +134,16 @@ def test_the_loss_gives_one_processs_update_under_deepspeeds_engine(rank, stage,
 def sharded(whole, folder, **sizes):
     """As the docs say, over the whole world, with the experts on groups of 2."""
     if dist.get_rank() == 0:
-        whole.save_pretrained(folder)
+        # Transformers cannot shard Ergo from its original format.
+        whole.save_pretrained(folder, save_original_format=whole.config.model_type != "ergo")
     dist.barrier()
     return load_sharded(
         folder, experts_implementation=whole.config._experts_implementation, **sizes
     )
 
 
-def load_sharded(folder, replicas=1, **options):
-    muster.transformers.register_ep_implementation()
+def load_sharded(folder, replicas=1, spare_experts=0, **options):
+    muster.transformers.register_ep_implementation(spare_experts=spare_experts, loan_cost=0)
     config = DistributedConfig(
         fsdp_size=dist.get_world_size() // replicas,
         dp_replicate_size=replicas,
@@ -269,3 +283,150 @@ def test_a_second_wrapper_is_refused_and_overwrites_no_expert(rank, tmp_path):
         with pytest.raises(RuntimeError):
             wrap(model)
         assert_close(gathered(model.state_dict()), whole.state_dict())
+
+
+def new_experts(name, matmuls):
+    """The experts of a model's first layer."""
+    model = new_model(name, experts_implementation=matmuls)
+    experts = model.model.layers[0].mlp.experts
+    for parameter in experts.parameters():  # Biases and norms start the same for all experts.
+        parameter.data.normal_(std=0.3)
+    return experts
+
+
+def split(experts, spare_experts, unsplit=()):
+    """A copy of the module that Transformers has split over the world, without FSDP."""
+    muster.transformers.register_ep_implementation(spare_experts=spare_experts, loan_cost=0)
+    holder = torch.nn.Sequential(copy.deepcopy(experts))
+    names = [name for name, _ in experts.named_parameters() if name not in unsplit]
+    plan = {f"0.{name}": "grouped_gemm" for name in names} | {"0": "ep_dispatch_experts"}
+    mesh = init_device_mesh("cpu", (dist.get_world_size(), 1), mesh_dim_names=("ep", "tp"))
+    return apply_expert_parallelism(holder, mesh["ep"], mesh["tp"], plan, "muster")[0]
+
+
+def run_experts(experts, ids, dtype=torch.float32):
+    """The output, and every gradient."""
+    experts.zero_grad()
+    seed = torch.Generator().manual_seed(dist.get_rank())
+    tokens = torch.randn(len(ids), SIZES["hidden_size"], generator=seed).to(dtype).requires_grad_()
+    weights = torch.rand(ids.shape, generator=seed).requires_grad_()
+    output = experts(tokens, ids, weights)
+    if output.requires_grad:
+        output.square().sum().backward()
+    of_experts = [None if p.grad is None else p.grad.to_local() for p in experts.parameters()]
+    return output, tokens.grad, weights.grad, of_experts
+
+
+def routed_to(*experts, num_tokens=12):
+    return torch.tensor(experts).repeat(num_tokens, 1)
+
+
+@on_ranks(2)
+def test_balanced_experts_match_in_each_implementation_and_repeat(rank):
+    # Each case has its ids, and what the second rank borrows.
+    cases = {
+        "it has no rows of its own": (routed_to(0, 1), 1),
+        "it has no tokens": (routed_to(0, 1, 1, 2, num_tokens=12 * (rank == 0)), 1),
+        "the other rank borrows": (routed_to(3, 3, 3, 0), 0),
+        "the load is even": (routed_to(0, 3), 0),
+    }
+    for name in sorted(CONFIGS.keys() - {"qwen3_moe"}):
+        for matmuls in ("eager", "batched_mm", "grouped_mm"):
+            whole = new_experts(name, matmuls)
+            plain, balanced = split(whole, 0), split(whole, 1 if name == "mixtral" else 3)
+            for case, (ids, num_borrowed) in cases.items():
+                with recorded_plans() as plans:
+                    got = run_experts(balanced, ids)
+                assert num_loans(plans) == (case != "the load is even")
+                assert rank == 0 or (plans[0].experts[2:] >= 0).sum() == num_borrowed
+                message = f"{name}, {matmuls}, {case}: {{}}".format
+                assert_close(got, run_experts(plain, ids), rtol=1e-5, atol=1e-4, msg=message)
+                assert_close(got, run_experts(balanced, ids), rtol=0, atol=0, msg=message)
+
+
+@on_ranks(2)
+def test_balanced_experts_match_in_each_mode(rank):
+    def compare(whole, prepare=lambda experts: experts, dtype=torch.float32, tolerance=1e-4):
+        ids = routed_to(0, 1, 1, 2)
+        with recorded_plans() as plans:
+            got = run_experts(prepare(split(whole, 2)), ids, dtype)
+        assert num_loans(plans) > 0
+        wanted = run_experts(split(whole, 0), ids, dtype)
+        for ours, theirs in zip(*map(tree_leaves, (got, wanted)), strict=True):
+            scale = 0 if theirs is None else theirs.abs().max().item()
+            assert_close(ours, theirs, rtol=0, atol=tolerance * scale)
+
+    whole = new_experts("gpt_oss", "eager")
+    with torch.no_grad():
+        compare(whole)
+    with torch.inference_mode():
+        compare(whole)
+    with torch.autocast("cpu", torch.bfloat16):
+        compare(whole, tolerance=0.02)
+    compare(copy.deepcopy(whole).bfloat16(), dtype=torch.bfloat16, tolerance=0.02)
+    whole.down_proj.requires_grad_(False)
+    compare(whole)
+    compare(whole.requires_grad_(False))
+    compare(new_experts("mixtral", "batched_mm"), partial(torch.compile, backend="eager"))
+
+
+@on_ranks(2)
+def test_fp8_experts_are_lent_with_their_scales(rank, monkeypatch):
+    def linear(rows, weight, scales, *_, **__):  # The real one needs a GPU.
+        return rows @ (weight.float() * scales.repeat_interleave(8, 0).repeat_interleave(8, 1)).T
+
+    monkeypatch.setattr(finegrained_fp8, "fp8_linear", linear)
+    whole = finegrained_fp8.FP8Experts(CONFIGS["mixtral"], block_size=(8, 8))
+    for parameter in whole.parameters():
+        parameter.data.copy_(torch.rand(parameter.shape) / 2)
+    ids = routed_to(0, 1, 1, 2)
+    with pytest.raises(muster.ArgumentError, match="training gate_up_proj, which is float8"):
+        run_experts(split(whole, 2), ids)
+    whole.requires_grad_(False)
+    with recorded_plans() as plans:
+        assert_close(run_experts(split(whole, 2), ids), run_experts(split(whole, 0), ids))
+    assert num_loans(plans) > 0
+
+
+@on_ranks(2)
+def test_experts_that_cannot_be_lent_whole_are_refused_by_name(rank):
+    def refused(named):
+        return pytest.raises(muster.ArgumentError, match=f"spare_experts .*{named}")
+
+    whole = new_experts("gpt_oss", "eager")
+    with refused("is -1"):
+        muster.transformers.register_ep_implementation(spare_experts=-1)
+    with refused("GptOssExperts.down_proj_bias, which is not split"):
+        split(whole, 1, unsplit=["down_proj_bias"])
+    experts = split(whole, 1)
+    experts.adapter = torch.nn.Linear(2, 2, bias=False)
+    with refused("GptOssExperts.adapter.weight after loading"):
+        run_experts(experts, routed_to(0))
+    experts = split(whole, 1)  # This is how PEFT adds LoRA to experts.
+    torch.nn.utils.parametrize.register_parametrization(experts, "down_proj", torch.nn.Identity())
+    with refused("GptOssExperts.down_proj after loading"):
+        run_experts(experts, routed_to(0))
+    whole.register_buffer("amax", torch.zeros(4))
+    with refused("the buffer GptOssExperts.amax"):
+        split(whole, 1)
+
+
+@on_ranks(4)
+def test_a_balanced_model_matches_one_process_and_its_checkpoint_loads_anywhere(rank, tmp_path):
+    """FSDP shards each expert over two ranks, and gathers it for each pass."""
+    checkpointing = {"mixtral": None, "qwen3_moe": True, "gpt_oss": False, "ergo": False}
+    for name in sorted(CONFIGS):
+        whole = new_model(name)
+        model = sharded(whole, tmp_path / name, spare_experts=2)
+        if (is_reentrant := checkpointing[name]) is not None:
+            model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+        with recorded_plans() as plans:
+            go_backward(whole, model)
+        assert summed(torch.tensor(num_loans(plans))) > 0
+        assert_close(gathered(gradients(model)), gradients(whole), msg=f"{name}: {{}}".format)
+
+    for each in (whole, model):
+        torch.optim.SGD(each.parameters(), lr=0.1).step()
+    model.save_pretrained(tmp_path / "saved")
+    assert_close(gathered(model.state_dict()), whole.state_dict())
+    assert_close(gathered(load_sharded(tmp_path / "saved").state_dict()), whole.state_dict())

@@ -96,13 +96,13 @@ class RandomTokens(BaseDataLoader):
             )
 
 
-def small_qwen3(**degrees):
-    """The recipe of a Trainer, for two layers of four experts each."""
+def small_qwen3(num_layers=2, **degrees):
+    """The recipe of a Trainer, for layers of four experts each."""
     parallelism = ParallelismConfig(**degrees)
     model = flavors.build_model_config("debugmodel_moe", seq_len=LENGTH, parallelism=parallelism)
     rope = model.layers[0].attention.rope
     model.layers = flavors._build_qwen3_moe_layers(
-        n_layers=2,
+        n_layers=num_layers,
         dim=model.dim,
         n_heads=4,
         n_kv_heads=4,
