@@ -7,6 +7,7 @@
 #include <fstream>
 
 #include "common/limits.h"
+#include "common/text.h"
 #include "tests/support/matchers.h"
 #include "worker/agent/health/kernel_files.h"
 
