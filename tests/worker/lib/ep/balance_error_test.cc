@@ -208,7 +208,9 @@ TEST_P(BalanceErrors, RanksThatDifferInTheirWeightsGetNoWrongNumber) {
       Disagree(++variant, [&](HotExpert& layer) {
         Rank& r = layer.r;
         SCOPED_TRACE(StrCat("variant ", variant));
-        const auto results = Move(layer, way, layer.Weights(r.rank == 0 ? usual : other));
+        Shapes shapes = r.rank == 0 ? usual : other;
+        shapes.resize(shapes.size() + 3, {kFloat, 1});  // No weight may escape for being late.
+        const auto results = Move(layer, way, layer.Weights(shapes));
         ExpectNoWrongNumber(r, results, r.rank == (way == Way::kBackward ? 0 : 1));
         const auto names_both = Mentions("rank 0", "rank 1", "32 bf16, 16 fp32");
         if (way != Way::kDispatch) {

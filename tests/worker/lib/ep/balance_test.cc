@@ -213,8 +213,8 @@ TEST_P(Balance, SeveralPlansOfOneLayerKeepTheirOwnLoans) {
   });
 }
 
-// Messages have room for more records than they carry. Zeros there would pass for the index of a
-// row, and ones for an index that is far out of range.
+// Two ranks have most tokens, whose slots travel in threes. So their messages have room for more
+// records than they carry. Zeros there would pass for a row's index, and ones for a wild one.
 TEST_P(Balance, WhatWasInMemoryBeforeMakesNoDifference) {
   const ScopedHosts placed({0, 0, 1, 1});
   Run(4, [](Rank& r) {
@@ -225,7 +225,7 @@ TEST_P(Balance, WhatWasInMemoryBeforeMakesNoDifference) {
                                                .alignment = 2,
                                                .transport = transport,
                                                .spare_experts = 2},
-                                              {12, 7, 0, 10}, Skew::kOneExpert));
+                                              {0, 24, 2, 30}, Skew::kOneExpert));
       EXPECT_GE(trial.reference.num_loans(), 3);
       const ExpertParallel experts = r.Experts(trial.problem.Options());
       const ExpertParallel other = r.Experts({.num_experts = 4, .transport = transport});
