@@ -5,10 +5,12 @@ endfunction()
 
 muster_benchmark(kernels_bench muster_device benchmark::benchmark)
 target_sources(kernels_bench PRIVATE one_rank.cc)
+muster_benchmark(planner_bench muster_device)
+target_sources(planner_bench PRIVATE ../worker/lib/comm/host_map.cc ../worker/lib/comm/ring.cc)
 muster_benchmark(profiler_bench muster_test_support benchmark::benchmark)
 muster_benchmark(ranks_bench muster_test_support)
 
-add_custom_target(benchmarks DEPENDS kernels_bench profiler_bench ranks_bench)
+add_custom_target(benchmarks DEPENDS kernels_bench planner_bench profiler_bench ranks_bench)
 if(MUSTER_PROGRAMS)
   muster_benchmark(simulated_agents muster_agent)
   add_dependencies(benchmarks muster-demo simulated_agents)

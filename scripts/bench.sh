@@ -14,6 +14,7 @@ build/bench/kernels_bench "${flags[@]}" --benchmark_out=build/bench/kernels.json
 $python bench/kernels.py "$device" build/bench/kernels.json
 $python bench/ranks.py build/bench/ranks_bench --device "$device"
 if [[ $device == cpu ]]; then $python bench/ranks.py build/bench/ranks_bench --ranks 8 --shapes 2 3; fi
+$python bench/balancing.py build/bench/planner_bench
 $python bench/loss.py
 $python bench/observer.py build/bin/muster
 $python bench/recovery.py build/bin

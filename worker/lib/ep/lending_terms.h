@@ -9,7 +9,7 @@ namespace muster::internal {
 
 // A row takes 6 operations for each of an expert's weights, forward and backward, and a loan moves
 // each weight out and its gradient back. docs/balancing.md has the rates behind these figures.
-inline constexpr LoanCost kDefaultLoanCostOnCpu = {32, 128};
+inline constexpr LoanCost kDefaultLoanCostOnCpu = {64, 128};
 inline constexpr LoanCost kDefaultLoanCostOnGpu = {1024, 8192};
 
 // The terms on which a layer lends. They point into its group's transport.

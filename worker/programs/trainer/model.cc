@@ -13,7 +13,7 @@ constexpr int64_t kDownAt = kHidden * kExpertHidden;
 constexpr int64_t kExpertSize = 2 * kDownAt;
 
 constexpr float kLearningRate = 0.01F;
-// On both devices. A GPU's default is more rows than the whole batch has, and would lend nothing.
+// The batch is so small that the default would lend little on the CPU, and nothing on a GPU.
 constexpr LoanCost kLoanCost = {.inside_host = 32, .between_hosts = 128};
 
 float* Floats(const Tensor& tensor) { return tensor.data<float>(); }
