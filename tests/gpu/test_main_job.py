@@ -103,6 +103,15 @@ def test_two_ranks_get_the_cpus_losses_and_end_cleanly(job, compare_with_cpu, re
     compare_with_cpu(layout, steps)
 
 
+def test_two_balanced_ranks_get_the_cpus_losses(job, compare_with_cpu):
+    layout = "-n 2 --ep 2"
+    job.run_to_the_end(
+        f"muster run {layout} --spare-experts 1 --share-gpus --steps {STEPS} --data", TEXT
+    )
+    assert job.question("experts")["layers"][0]["balancing"]["loans"] > 0
+    compare_with_cpu(layout, job.first_steps())
+
+
 class TestFourRanks:
     """These share one job, which the last of them ends. Each of its groups has several ranks."""
 

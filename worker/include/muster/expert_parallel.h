@@ -70,7 +70,7 @@ struct TokenShape {
 // the expert's size, so that does not come into it.
 struct LoanCost {
   int64_t inside_host = 0;
-  int64_t between_hosts = 0;
+  int64_t between_hosts = 0;  // At least as much.
 };
 
 // All but `name` and `overlap_sms` must be the same on every rank.
@@ -177,8 +177,9 @@ class MUSTER_EXPORT ExpertParallel {
                                      const CallOptions& call = {}) const;
 
   // From the gradients of Borrow's results, which are bf16, fp16 or fp32, to what is to be added to
-  // those of `own`: each expert's sum over its borrowers, in fp32 and in rank order. On a rank that
-  // has lent nothing, they have no rows. One that has borrowed nothing may pass such too.
+  // those of `own`. Each expert's is added up in fp32, in its borrowers' rank order, and rounded
+  // once to the gradients' type. A rank that has borrowed nothing may pass gradients with no rows,
+  // and one that has lent nothing gets such.
   Result<std::vector<Tensor>> BorrowBackward(const ExpertWeights& gradients, const Plan& plan,
                                              const CallOptions& call = {}) const;
 
