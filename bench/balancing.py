@@ -31,8 +31,10 @@ FEW_TOKENS = 256
 Layers = tuple[muster.ExpertParallel, muster.ExpertParallel]  # Without and with a spare expert.
 
 
-def plan(program: Path, name: str, loads: Sequence[Sequence[int]], *layout: int) -> dict[str, str]:
-    """`layout` is the ranks, the ranks on a host, and the spare experts."""
+def plan(
+    program: Path, name: str, loads: Sequence[Sequence[int]], *layout: int | str
+) -> dict[str, str]:
+    """`layout` is the ranks, the ranks on a host, the spare experts, and whose default costs."""
     lines = "".join(" ".join(map(str, load)) + "\n" for load in loads)
     output = subprocess.check_output([program, *map(str, layout)], input=lines, text=True)
     rows = [map(float, line.split()) for line in output.splitlines()]
@@ -44,7 +46,7 @@ def plan(program: Path, name: str, loads: Sequence[Sequence[int]], *layout: int)
 
     return {
         "Load": name,
-        "Experts, ranks, on a host, spares": ", ".join(map(str, (len(loads[0]), *layout))),
+        "Experts, ranks, on a host, spares, costs": ", ".join(map(str, (len(loads[0]), *layout))),
         "Before": spread(before, 2),
         "After": spread(after, 3),
         "Loans": spread(loans, 0),
@@ -56,11 +58,14 @@ def plan(program: Path, name: str, loads: Sequence[Sequence[int]], *layout: int)
 def measure_planner(program: Path, real: Path | None) -> None:
     draw = random.Random(1).lognormvariate
     skewed = [[int(draw(8.5, 1)) for _ in range(256)] for _ in range(50)]
-    rows = [plan(program, "Log-normal", skewed, 64, per_host, 2) for per_host in (64, 8, 1)]
-    rows.append(plan(program, "One hot expert", [[2**21] + [0] * 255], 64, 8, 1))
+    rows = [plan(program, "Log-normal", skewed, 64, per_host, 2, "cpu") for per_host in (64, 8, 1)]
+    rows.append(plan(program, "One hot expert", [[2**21] + [0] * 255], 64, 8, 1, "cpu"))
     if real is not None:
         loads = [json.loads(line)["rows_per_expert"] for line in real.read_text().splitlines()]
-        rows += [plan(program, real.stem, loads, 8, 8, spares) for spares in (1, 2)]
+        rows += [plan(program, real.stem, loads, 8, 8, spares, "cpu") for spares in (1, 2)]
+        small = [[8 * 4096 * 8 * count // sum(load) for count in load] for load in loads]
+        name = "As 4,096 tokens on each rank"
+        rows += [plan(program, name, small, 8, per_host, 2, "gpu") for per_host in (8, 4, 1)]
     print("The planner, as median / worst. Before and after are the busiest rank over the mean:\n")
     print_table(rows)
 
@@ -160,4 +165,4 @@ if __name__ == "__main__":
     measure_planner(arguments.planner_bench, arguments.loads)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as temporary:
-        spawn(be_rank, (temporary,), RANKS)  # type: ignore[no-untyped-call]
+        spawn(be_rank, (temporary,), RANKS)

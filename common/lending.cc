@@ -40,7 +40,7 @@ class Planner {
   }
 
   Draft Best() {
-    Draft best = {{}, loads_[busiest_first_[0]] * terms_.alignment};
+    Draft best = {{}, loads_[busiest_first_[0]] * terms_.alignment - terms_.fixed_cost};
     Improve(best, Reach::kInsideHost);
     if (members_.size() > 1) Improve(best, Reach::kAnywhere);
     return best;

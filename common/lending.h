@@ -27,6 +27,7 @@ struct LendingTerms {
   // What a loan costs its two ranks, as the number of rows that take as long.
   int64_t cost_inside_host = 0;
   int64_t cost_between_hosts = 0;
+  int64_t fixed_cost = 0;  // What every rank pays once, if anything is lent.
 };
 
 // Returns loans by expert and then by borrower. There are none unless they take more rows off the

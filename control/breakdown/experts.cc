@@ -67,18 +67,13 @@ void ForEachCandidate(const Recording& recording, Visit visit) {
   }
 }
 
+// Only Muster's own dispatch lends experts, and counts each one's rows.
 const char* AdviceFor(const Recording& recording) {
-  const auto has = [&](Op op) {
-    return std::ranges::any_of(recording.types,
-                               [&](const OpType& type) { return type.op.name() == NameOf(op); });
-  };
-  if (has(Op::kEpBorrow) || has(Op::kEpBorrowBackward)) {
-    return "more spare_experts. `muster experts` shows what lending leaves uneven.";
-  }
-  // Only Muster's own dispatch lends experts, and counts each one's rows.
-  return has(Op::kEpCombine) ? "spare_experts, which needs eager mode. `muster experts` shows what "
-                               "that or a better placement would gain."
-                             : "spreading the busy experts over the ranks.";
+  const bool is_musters = std::ranges::any_of(
+      recording.types, [](const OpType& type) { return type.op.name() == NameOf(Op::kEpCombine); });
+  return is_musters ? "spare_experts, which needs eager mode. `muster experts` shows what lending "
+                      "gains, and what a better placement would."
+                    : "spreading the busy experts over the ranks.";
 }
 
 }  // namespace

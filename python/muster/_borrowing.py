@@ -11,7 +11,16 @@ from torch import Tensor, UntypedStorage
 from torch.autograd.function import once_differentiable
 
 from muster._autograd import Gradients, Handover, anchor_for, go_back
-from muster._tensors import FLOATS, adopt, applier, backward_pass, check, export, not_compiled
+from muster._tensors import (
+    FLOATS,
+    adopt,
+    applier,
+    backward_pass,
+    check,
+    describe,
+    export,
+    not_compiled,
+)
 from muster.errors import ArgumentError
 from muster.pending import Pending
 from muster.plans import EdgeState, Plan, Routing
@@ -24,18 +33,32 @@ def check_weights(
     name: str, weights: object, num_experts: int, device: torch.device
 ) -> list[Tensor]:
     """Returns one tensor, or several, as a list."""
-    named: list[tuple[str, object]] = [(name, weights)]
-    if isinstance(weights, Sequence | torch.nn.ParameterList):
-        named = [(f"{name}[{index}]", each) for index, each in enumerate(weights)]
-    checked = []
-    for its_name, each in named:
-        weight = check(its_name, each, device)
-        may_learn = weight.requires_grad and torch.is_grad_enabled()
-        shape = num_experts, *weight.shape[1:]
-        checked.append(check(its_name, weight, device, FLOATS if may_learn else None, shape))
-        if weight.is_quantized:
-            raise ArgumentError(f"{its_name} is quantized; lend its integers and its scales")
-    return checked
+    if isinstance(weights, Tensor):
+        return [_check_weight(name, weights, num_experts, device)]
+    if not isinstance(weights, Sequence | torch.nn.ParameterList):
+        kind = type(weights).__name__
+        raise ArgumentError(f"{name} is a {kind} but must be a tensor, or a list or tuple of them")
+    return [
+        _check_weight(f"{name}[{index}]", each, num_experts, device)
+        for index, each in enumerate(weights)
+    ]
+
+
+def _check_weight(name: str, value: object, num_experts: int, device: torch.device) -> Tensor:
+    weight = check(name, value, device)
+    if weight.shape[:1] != (num_experts,):
+        raise ArgumentError(
+            f"{name} is {describe(weight)} but must be [{num_experts}, ...]: one weight of each "
+            "of this rank's experts, stacked"
+        )
+    if weight.requires_grad and torch.is_grad_enabled() and weight.dtype not in FLOATS:
+        raise ArgumentError(
+            f"{name} is {describe(weight)} and requires grad, but only the gradients of bfloat16, "
+            "float16 and float32 can come home"
+        )
+    if weight.is_quantized:
+        raise ArgumentError(f"{name} is quantized; lend its integers and its scales")
+    return weight
 
 
 def export_weights(weights: Iterable[Tensor]) -> list[object]:

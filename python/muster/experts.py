@@ -107,7 +107,7 @@ class ExpertParallel:
                 0 if pair_capacity is None else integer("pair_capacity", pair_capacity, 1),
                 choice("transport", transport, "auto", "peer", "network"),
                 integer("overlap_sms", overlap_sms, bits=31),
-                integer("spare_experts", spare_experts, bits=31),
+                integer("spare_experts", spare_experts, bits=16),
                 _export_cost(loan_cost),
                 call,
             )
@@ -143,7 +143,7 @@ class ExpertParallel:
             outputs = self._core.dispatch(
                 export(tokens), route, export(weights.float()), export_weights(own), call
             )
-        return self._receive(outputs, tokens, weights, plan, own)
+        return self._receive(outputs, tokens, weights, plan, lend, own)
 
     @not_compiled
     def combine(
@@ -208,7 +208,7 @@ class ExpertParallel:
         return Pending(
             self._group,
             loan,
-            lambda: self._receive(started.wait(), tokens, weights, plan, own, later),
+            lambda: self._receive(started.wait(), tokens, weights, plan, lend, own, later),
         )
 
     @not_compiled
@@ -281,6 +281,7 @@ class ExpertParallel:
         tokens: Tensor,
         weights: Tensor,
         plan: Plan | None,
+        lend: Weights,
         own: list[Tensor],
         handover: Handover | None = None,
     ) -> Dispatched:
@@ -295,9 +296,10 @@ class ExpertParallel:
         plans = {plan, source}
         rows = attach_dispatch(plans, tokens, weights, tuple(storages), self._fp8, handover)
         if own and plan.num_loans > 0:
-            plan.borrowed = attach_borrow(plans, plan._routing, tie(own, plan), borrowed)
-        elif own:  # No rank has anything to return.
-            plan.borrowed = tuple(adopt_borrowed(plan._routing, own, borrowed))
+            copies = attach_borrow(plans, plan._routing, tie(own, plan), borrowed)
+        else:  # No rank has anything to return.
+            copies = tuple(adopt_borrowed(plan._routing, own, borrowed))
+        plan.borrowed = _like(lend, copies)
         return *rows, plan
 
     def _check_weights(self, name: str, weights: Weights) -> list[Tensor]:
@@ -331,7 +333,8 @@ class ExpertParallel:
             is_other = getattr(rows, "dtype", None) is not routing.dtype
             may_differ = is_other and torch.is_autocast_enabled(device.type)
             dtypes = FLOATS if may_differ else (routing.dtype,)
-            check("rows", rows, device, dtypes, (routing.num_rows, routing.hidden))
+            name = "rows, with those of the spare slots," if self.spare_experts else "rows"
+            check(name, rows, device, dtypes, (routing.num_rows, routing.hidden))
         if weights is not None:
             weights = check("weights", weights, device, FLOATS, (routing.num_rows,)).float()
         return rows if rows.dtype is routing.dtype else rows.to(routing.dtype), weights
@@ -354,8 +357,10 @@ def _like(own: Weights, borrowed: tuple[Tensor, ...]) -> Tensor | tuple[Tensor, 
 def _export_cost(cost: int | tuple[int, int] | None) -> tuple[int, int] | None:
     if cost is None:
         return None
-    inside, between = cost if isinstance(cost, tuple | list) and len(cost) == 2 else (cost, cost)
-    return integer("loan_cost", inside), integer("loan_cost", between)
+    pair = cost if isinstance(cost, tuple | list) else (cost, cost)
+    if len(pair) != 2:
+        raise ArgumentError(f"loan_cost is {cost!r} but must be an integer, or a pair of them")
+    return integer("loan_cost", pair[0], bits=30), integer("loan_cost", pair[1], bits=30)
 
 
 def _export_shape(shape: TokenShape | None) -> tuple[object, int, int] | None:

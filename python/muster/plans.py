@@ -58,13 +58,13 @@ class Plan:
         num_loans: In the whole group. If it is 0, all ranks may leave out `borrow`.
         lent: The places, among this rank's experts, of those that it has lent. `borrow` reads no
             others.
-        borrowed: What `borrow` would return for each tensor in the dispatch's `lend`.
+        borrowed: What `borrow` would return for this dispatch's `lend`.
     """
 
     def __init__(self, routing: Routing) -> None:
         self.num_tokens = routing.num_tokens
         self.num_rows = routing.num_rows
-        self.borrowed: tuple[Tensor, ...] = ()
+        self.borrowed: Any = ()
         self._routing = routing
         self._edges: list[tuple[Tensor, EdgeState]] = []  # See _autograd.py.
         self._borrow_edges: list[tuple[Tensor, EdgeState]] = []

@@ -67,6 +67,9 @@ TEST(PlanLoans, LendsNothingThatWouldNotPay) {
   EXPECT_THAT(PlanLoans(Counts{600, 400, 500}, {hosts, 1, 1, 100, 100}), IsEmpty());
   EXPECT_THAT(PlanLoans(Counts{600, 400, 500}, {hosts, 1, 1, 99, 99}),
               ElementsAre(Loan{0, 1, 0, 100}));
+  EXPECT_THAT(PlanLoans(Counts{600, 400, 500}, {hosts, 1, 1, 50, 50, 50}), IsEmpty());
+  EXPECT_THAT(PlanLoans(Counts{600, 400, 500}, {hosts, 1, 1, 50, 50, 49}),
+              ElementsAre(Loan{0, 1, 0, 100}));
   // Both ranks pad to two blocks.
   EXPECT_THAT(PlanLoans(Counts{256, 129}, {HostOf{0, 0}, 1, 128}), IsEmpty());
 }

@@ -137,21 +137,25 @@ def test_one_hot_expert_is_spread_over_all_ranks(rank):
     own = torch.tensor([[10.0 * rank], [10.0 * rank + 1]], requires_grad=True)
     borrowed = layer.borrow(own, plan)
     assert borrowed.tolist() == [[0 if rank == 1 else 11]]
+    replay = layer.dispatch(tokens, None, torch.ones(200, 1), plan, lend=own)[2]
+    assert_close(replay.borrowed, borrowed)
     (borrowed * (rank + 1)).sum().backward()
     assert own.grad.tolist() == [[0], [1 + 3 + 4 if rank == 1 else 0]]
 
 
 @on_ranks(2)
 def test_nothing_is_lent_where_it_would_not_pay(rank):
-    def plan_for(extra, **options):
-        layer = muster.ExpertParallel(2, world(), spare_experts=2, **options)
-        ids = torch.tensor([0] * (500 + extra) + [1] * (500 - extra))[:, None]
+    def plan_for(extra, num_experts=2, **options):
+        layer = muster.ExpertParallel(num_experts, world(), spare_experts=2, **options)
+        ids = torch.tensor([0] * (500 + extra) + [num_experts - 1] * (500 - extra))[:, None]
         return layer.dispatch(torch.ones(1000, 1), ids, torch.ones(1000, 1))[2]
 
     for plan in plan_for(0, loan_cost=0), plan_for(5), plan_for(100, loan_cost=200):
         assert plan.num_loans == 0
         assert plan.experts.tolist() == [rank, -1, -1]
         assert plan.rows_per_expert.tolist()[1:] == [0, 0]
+    assert plan_for(100).num_loans == 1
+    assert plan_for(100, num_experts=64).num_loans == 0  # Adding to 32 gradients takes too long.
     assert plan_for(100, loan_cost=(199, 10**6)).num_loans == 1
 
 
@@ -246,6 +250,7 @@ def test_mistakes_are_named(rank):
         ({"spare_experts": 1, "engine": "nccl_ep"}, "nccl_ep does not support spare_experts"),
         ({"spare_experts": 1, "loan_cost": (9, 3)}, "no less between hosts"),
         ({"spare_experts": 1, "loan_cost": "low"}, "loan_cost is 'low'"),
+        ({"spare_experts": 1, "loan_cost": (1, 2, 3)}, "or a pair"),
     ]:
         with pytest.raises(muster.ArgumentError, match=message):
             muster.ExpertParallel(4, world(), **options)
@@ -254,7 +259,7 @@ def test_mistakes_are_named(rank):
     tokens, weights, up, down = layer.inputs
     arguments = tokens, layer.all_ids[layer.own], weights
     for lend, message in [
-        ([up, down[:1]], r"rank 1: lend\[1\] is float32 \[1, 5, 6\] but must be \[2, 5, 6\]"),
+        ([up, down[:1]], r"rank 1: lend\[1\] is float32 \[1, 5, 6\] but must be \[2, \.\.\.\]"),
         (up, "rank 1: it lends weights of 30 fp32 for each expert, but rank 0 lends weights of 30"),
         ((), "rank 1: it lends no weights"),
     ]:
@@ -262,13 +267,16 @@ def test_mistakes_are_named(rank):
             layer.layer.dispatch(*arguments, lend=lend if rank == 1 else (up, down))
     plan = layer.layer.dispatch(*arguments)[2]
     for own, message in [
-        (up[0], r"own is float32 \[6, 5\] but must be \[2, 5\]"),
-        (up.sum(), r"own is float32 \[\] but must be \[2\]"),
+        (up[0], r"own is float32 \[6, 5\] but must be \[2, \.\.\.\]: .* stacked"),
+        (up.sum(), r"own is float32 \[\] but must be \[2, "),
         ([up, None], r"own\[1\] is a NoneType"),
-        (up.double(), "own is float64 .* but must be bfloat16 or float16 or float32"),
+        (up.double(), "own is float64 .* and requires grad"),
+        ({"up": up}, "own is a dict but must be a tensor, or a list"),
     ]:
         with pytest.raises(muster.ArgumentError, match=message):
             layer.layer.borrow(own, plan)
+    with pytest.raises(muster.ArgumentError, match="rows, with those of the spare slots, is"):
+        layer.layer.combine(tokens[:1], plan)
     layer.check(layer.forward())
 
     with pytest.raises(muster.Error, match="ep_borrow .* 30 bf16 .* ep_borrow .* 30 fp16"):

@@ -152,7 +152,7 @@ std::string TableOfLending(const v1::GetExpertsResponse& answer, const LendingOu
                   AsMultiple(it.imbalance_after()), AsPercent(it.gain())});
   }
   return StrCat("\n", table.ToString(), "Lending has taken ", AsPercent(*outlook.gain),
-                " of the rows off each dispatch's busiest rank.\n");
+                " of the rows off the busiest ranks, over all layers.\n");
 }
 
 std::string TableOfWhatIf(const v1::GetExpertsResponse& answer, const LendingOutlook& outlook) {
@@ -180,11 +180,11 @@ std::string TableOfWhatIf(const v1::GetExpertsResponse& answer, const LendingOut
     // The fewest spare experts that come within a point of the most.
     const auto enough = std::ranges::find_if(
         all, [&](const LendingOutlook::Gain& it) { return it.gain >= all.back().gain - 0.01; });
-    text +=
-        enough->gain > 0
-            ? StrCat("spare_experts=", enough->spare_experts, " would take ",
-                     AsPercent(enough->gain), " of the rows off each dispatch's busiest rank.\n")
-            : "Spare experts would gain little or nothing, at what a loan costs.\n";
+    text += enough->gain > 0
+                ? StrCat("spare_experts=", enough->spare_experts, " would take ",
+                         AsPercent(enough->gain),
+                         " of the rows off the busiest ranks, over all layers.\n")
+                : "Spare experts would gain little or nothing, at what a loan costs.\n";
   }
   const bool has_totals =
       std::ranges::any_of(outlook.layers, &LendingOutlook::Layer::is_from_totals);

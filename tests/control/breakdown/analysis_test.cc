@@ -230,7 +230,7 @@ TEST_F(Breakdowns, LoansBetweenTheExpertsAndTheirRowsWayHomeHideNothing) {
     const double step_ms = Run(with(5 * 1024, lends_every), Slow({3}, 50));
     ASSERT_THAT(Findings(), ElementsAre("experts")) << lends_every;
     EXPECT_NEAR(gain(), 70 / step_ms, 1e-6) << lends_every;
-    EXPECT_THAT(summary().findings(0).message(), HasSubstr("more spare_experts"));
+    EXPECT_THAT(summary().findings(0).message(), HasSubstr("or spare_experts"));
     Run(with(1024, lends_every), Slow({3}, 50));
     EXPECT_THAT(Findings(), ElementsAre("rank rank=3")) << lends_every;
     Run(with(1024, lends_every), EvenWork);

@@ -131,8 +131,9 @@ TEST_P(Trainer, ACheckpointLoadsWithOrWithoutBalancing) {
                                          .spare_experts = is_balanced ? 1 : 0,
                                          .checkpoint = folder.path() / "file",
                                          .checkpoint_every = 1};
-        if (r.rank == 0)
+        if (r.rank == 0) {
           options.log = [&](int64_t /*step*/, float loss) { losses.push_back(loss); };
+        }
         EXPECT_EQ(Lends(r, [&] { Must(trainer::Train(*r.session, Lopsided(), options)); }),
                   is_balanced);
       });

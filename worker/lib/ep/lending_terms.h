@@ -7,17 +7,26 @@
 
 namespace muster::internal {
 
-// A row takes 6 operations for each of an expert's weights, forward and backward, and a loan moves
-// each weight out and its gradient back. docs/balancing.md has the rates behind these figures.
-inline constexpr LoanCost kDefaultLoanCostOnCpu = {64, 128};
-inline constexpr LoanCost kDefaultLoanCostOnGpu = {1024, 8192};
+// A row takes 6 operations for each of an expert's weights, forward and backward. A loan moves each
+// weight out and its gradient back, and what has come back is added to the gradients of all of a
+// rank's experts. docs/balancing.md has the rates behind these figures.
+struct LendingCosts {
+  LoanCost loan;
+  int64_t for_each_own_expert;
+};
+inline constexpr LendingCosts kCostsOnCpu = {{48, 96}, 12};
+inline constexpr LendingCosts kCostsOnGpu = {{1024, 8192}, 256};
 
 // The terms on which a layer lends. They point into its group's transport.
 inline LendingTerms LendingTermsOf(const Operation& op, const ExpertParallelOptions& options) {
-  const LoanCost cost = options.loan_cost.value_or(op.device().is_async() ? kDefaultLoanCostOnGpu
-                                                                          : kDefaultLoanCostOnCpu);
-  return {op.group().transport().hosts().host_of(), options.spare_experts, options.alignment,
-          cost.inside_host, cost.between_hosts};
+  LendingCosts costs = op.device().is_async() ? kCostsOnGpu : kCostsOnCpu;
+  if (options.loan_cost) costs = {*options.loan_cost, 0};
+  return {op.group().transport().hosts().host_of(),
+          options.spare_experts,
+          options.alignment,
+          costs.loan.inside_host,
+          costs.loan.between_hosts,
+          costs.for_each_own_expert * (options.num_experts / op.spec().size())};
 }
 
 }  // namespace muster::internal
