@@ -91,11 +91,13 @@ def train_with_muster():
 
 def drop_everything():
     """The package keeps a session and its groups for good, so this reaches into it."""
-    from muster import _groups, session
+    from muster import _exit, _groups, session
 
     group = weakref.ref(_groups._named["ep"])
     _groups._named.clear()
     atexit.unregister(session.current()._flush)
+    atexit.unregister(_exit.check_finally)
+    del session.current()._snapshots
     core = vars(session.current()).pop("_core")
     gc.collect()
     was_last = group() is None and sys.getrefcount(core) == 2
