@@ -75,7 +75,8 @@ TEST_F(Port, RefusesAMessageOverTheLimit) {
 
 TEST_F(Port, ARefusalArrivesThoughMoreWasSent) {
   const UniqueFd socket = Connect();
-  for (int i = 0; i < 2; ++i) Must(ipc::Send(socket, StrCat("1:", kPageVersion, "1")));
+  const std::string version = StrCat(kPageVersion);
+  for (int i = 0; i < 2; ++i) Must(ipc::Send(socket, StrCat(version.size(), ":", version, "1")));
   Serve();
   EXPECT_THAT(AnswerAt(socket), Mentions("malformed"));
 }
